@@ -1,0 +1,1 @@
+"""Click-through-rate ranking: raw logs to a trained, evaluated and served model."""

@@ -1,0 +1,1 @@
+"""What is learned: torch modules, with no files and no process group."""

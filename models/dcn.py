@@ -1,0 +1,54 @@
+import torch
+from torch import Tensor, nn
+
+from clickrank.models.head import Head, Inputs, Needs, Shape
+from clickrank.models.layers import MLP, Logit
+from clickrank.models.settings import ModelSettings
+
+
+class VectorCross(nn.Module):
+    """x_{l+1} = x_0 (x_l . w_l) + b_l + x_l, for all layers at once.
+
+    Every x_l is a multiple of x_0 plus the biases so far, so the layers work on that multiple,
+    and the [batch, width] input is passed over twice however deep the network is.
+    """
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(layers, width) * width**-0.5)
+        self.bias = nn.Parameter(torch.zeros(layers, width))
+
+    def forward(self, x0: Tensor) -> Tensor:
+        dots = nn.functional.linear(x0, self.weight).to(self.weight.dtype)
+        multiple, shift = torch.ones_like(x0[:, 0], dtype=dots.dtype), self.bias.sum(0) * 0
+        for dot, weight, bias in zip(dots.unbind(1), self.weight, self.bias, strict=True):
+            multiple = multiple * (1 + dot) + (shift * weight).sum()
+            shift = shift + bias
+        return torch.addcmul(shift.to(x0.dtype), x0, multiple[:, None].to(x0.dtype))
+
+
+class DCN(Head):
+    """A cross network beside an MLP, or under it (Wang et al., 2017)."""
+
+    def __init__(self, settings: ModelSettings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.cross = self.cross_network(shape.joined, settings)
+        self.mlp = MLP(shape.joined, settings)
+        self.logit = Logit(self.mlp.width)
+        parallel = settings.structure == "parallel"
+        self.cross_logit = Logit(shape.joined) if parallel else None
+
+    @staticmethod
+    def cross_network(width: int, settings: ModelSettings) -> nn.Module:
+        return VectorCross(width, settings.cross_layers)
+
+    @classmethod
+    def needs(cls, settings: ModelSettings, fields: int) -> Needs:
+        return Needs(linear=bool(settings.first_order))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        x0 = inputs.joined()
+        crossed = self.cross(x0)
+        if self.cross_logit is None:
+            return inputs.linear + self.logit(self.mlp(crossed, inputs.real))
+        return inputs.linear + self.cross_logit(crossed) + self.logit(self.mlp(x0, inputs.real))

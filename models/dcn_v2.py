@@ -1,0 +1,60 @@
+import torch
+from torch import Tensor, nn
+
+from clickrank.models.dcn import DCN
+from clickrank.models.layers import Linear
+from clickrank.models.settings import ModelSettings
+
+DEFAULT_EXPERT_RANK = 32
+
+
+class Mixture(nn.Module):
+    """sum_i G_i(x) (U_i tanh(C_i tanh(V_i x)) + b), with all experts in each product."""
+
+    def __init__(self, width: int, rank: int, experts: int, gate: str) -> None:
+        super().__init__()
+        self.v = Linear(width, experts * rank, bias=False)
+        self.c = nn.Parameter(torch.randn(experts, rank, rank) * rank**-0.5)
+        self.u = Linear(experts * rank, width, bias=False)
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.gate = Linear(width, experts, bias=False)
+        self.softmax = gate == "softmax"
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates = self.gate(x).softmax(1) if self.softmax else self.gate(x).sigmoid()
+        low = self.v(x).tanh().unflatten(1, (len(self.c), -1))  # [batch, expert, rank]
+        low = torch.einsum("ber,esr->bes", low, self.c).tanh()
+        gates = gates.to(low.dtype)
+        mixed = self.u((low * gates[:, :, None]).flatten(1))
+        return torch.addcmul(mixed, gates.sum(1, keepdim=True), self.bias.to(mixed.dtype))
+
+
+class MatrixCross(nn.Module):
+    """x_{l+1} = x_0 * f_l(x_l) + x_l, where f is W x + b, U V^T x + b, or a mixture."""
+
+    def __init__(self, width: int, settings: ModelSettings) -> None:
+        super().__init__()
+        rank = settings.cross_rank
+
+        def layer() -> nn.Module:
+            if settings.experts:
+                return Mixture(width, rank or DEFAULT_EXPERT_RANK, settings.experts, settings.gate)
+            if rank:
+                return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
+            return Linear(width, width)
+
+        self.layers = nn.ModuleList(layer() for _ in range(settings.cross_layers))
+
+    def forward(self, x0: Tensor) -> Tensor:
+        x = x0
+        for layer in self.layers:
+            x = torch.addcmul(x, x0, layer(x))
+        return x
+
+
+class DCNv2(DCN):
+    """DCN with a matrix in each cross layer (Wang et al., 2021)."""
+
+    @staticmethod
+    def cross_network(width: int, settings: ModelSettings) -> nn.Module:
+        return MatrixCross(width, settings)

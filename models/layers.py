@@ -1,0 +1,79 @@
+"""The layers that heads share."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from clickrank.models.settings import ModelSettings
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": lambda: nn.ReLU(inplace=True),
+    "leaky_relu": lambda: nn.LeakyReLU(inplace=True),
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+
+
+class Linear(nn.Linear):
+    pass
+
+
+class Logit(nn.Linear):
+    """[batch, width] -> [batch], in full precision: bf16 would tie scores that differ."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return x.to(self.weight.dtype) @ self.weight[0]
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Batch norm over the real rows of all ranks. Torch's SyncBatchNorm does neither on CPU."""
+
+    sum_over_ranks: Callable[[Tensor], Tensor] | None = None
+    """Differentiable. The trainer sets it when there are several ranks."""
+
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        if not self.training or (real is None and self.sum_over_ranks is None and len(x) > 1):
+            return super().forward(x)
+        total = self.sum_over_ranks or (lambda local: local)
+        mask = (x.new_ones(len(x)) if real is None else real)[:, None].to(self.weight.dtype)
+        sums = total(torch.cat([(x * mask).sum(0), mask.sum(0), mask.new_full([1], len(x))]))
+        count, places = sums[-2].detach(), sums[-1].detach()
+        centered = x - (mean := sums[:-2] / count)
+        variance = total((centered.square() * mask).sum(0)) / count
+        with torch.no_grad():
+            # A last batch of a few rows must not undo what full ones have measured.
+            momentum = self.momentum * torch.where(count > 0.5 * places, 1, 0) * (count > 1)
+            self.running_mean.lerp_(mean, momentum)  # type: ignore[union-attr]
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)  # type: ignore[union-attr]
+            self.num_batches_tracked.add_(1)  # type: ignore[union-attr]
+        scale = self.weight * torch.rsqrt(variance + self.eps)
+        return torch.addcmul(self.bias, centered, scale).to(x.dtype)
+
+
+class MLP(nn.Module):
+    """Each hidden layer is a product, batch norm if asked for, the activation, then dropout."""
+
+    def __init__(self, width: int, settings: ModelSettings) -> None:
+        super().__init__()
+        widths = [width, *(settings.mlp or [])]
+        self.width = widths[-1]
+        normed = bool(settings.batch_norm)
+        # Batch norm cancels a bias, whose gradient would be rounding noise for Adam to amplify.
+        self.linears = nn.ModuleList(Linear(a, b, bias=not normed) for a, b in pairwise(widths))
+        self.norms = nn.ModuleList(BatchNorm(b) for b in widths[1:] if normed)
+        self.activation = ACTIVATIONS[settings.activation]()
+        self.dropout = nn.Dropout(settings.dropout or 0)
+
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        for index, linear in enumerate(self.linears):
+            x = self.norms[index](linear(x), real) if self.norms else linear(x)
+            x = self.dropout(self.activation(x))
+        return x

@@ -1,0 +1,15 @@
+from torch import Tensor
+
+from clickrank.models.head import Head, Inputs, Needs
+from clickrank.models.settings import ModelSettings
+
+
+class LogisticRegression(Head):
+    """bias + sum of w_i x_i."""
+
+    @classmethod
+    def needs(cls, settings: ModelSettings, fields: int) -> Needs:
+        return Needs(vectors=0)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return inputs.linear

@@ -1,0 +1,74 @@
+"""The `model` section of a config. Needs no torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+# The catalogue: a model's name, and the import path of its head.
+HEADS = {
+    "lr": "clickrank.models.lr:LogisticRegression",
+    "poly2": "clickrank.models.poly2:Poly2",
+    "fm": "clickrank.models.fm:FactorizationMachine",
+    "ffm": "clickrank.models.ffm:FieldAwareFactorizationMachine",
+    "deepfm": "clickrank.models.deepfm:DeepFM",
+    "dcn": "clickrank.models.dcn:DCN",
+    "dcn_v2": "clickrank.models.dcn_v2:DCNv2",
+}
+SHALLOW = {"lr", "poly2", "fm", "ffm"}
+
+Activation = Literal["relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid"]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    """A section of a config. A key left at None is chosen from the log."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+
+class ModelSettings(Settings):
+    """A model ignores the keys of other models, so one config can try them all."""
+
+    name: str = "deepfm"
+    """lr, poly2, fm, ffm, deepfm, dcn, dcn_v2, or `module:Class` for a head of your own."""
+    embedding_dim: PositiveInt | None = None
+    """Length of an id's vector; in FFM, of each of its vectors."""
+    init_std: PositiveFloat | None = None
+    """Standard deviation of the initial vectors."""
+    linear_features: list[str] | None = None
+    """The features in the linear part. All, by default."""
+    embedded_features: list[str] | None = None
+    """The features in the FM, cross and MLP parts. All, by default."""
+    mlp: list[PositiveInt] | None = None
+    """Widths of the hidden layers."""
+    activation: Activation = "relu"
+    """After each hidden layer."""
+    batch_norm: bool | None = None
+    """Normalize each hidden layer over the global batch."""
+    dropout: Share | None = None
+    """After each hidden layer."""
+    cross_layers: NonNegativeInt = 3
+    """DCN and DCN-v2: depth of the cross network."""
+    structure: Literal["parallel", "stacked"] = "parallel"
+    """DCN and DCN-v2: the MLP beside the cross network, or on top of it."""
+    first_order: bool | None = None
+    """DCN and DCN-v2: add LR's logit."""
+    cross_rank: PositiveInt | None = None
+    """DCN-v2: the rank of each cross matrix, or of each expert. Full, by default."""
+    experts: PositiveInt | None = None
+    """DCN-v2: use a mixture of this many low-rank experts."""
+    gate: Literal["softmax", "sigmoid"] = "softmax"
+    """DCN-v2: how the experts are mixed."""
+    pairs: list[tuple[str, str]] | None = None
+    """POLY2: the pairs of features. All, by default."""
+    pair_table_rows: PositiveInt | None = None
+    """POLY2: rows in the table that pairs are hashed into."""
+    max_pairs: Annotated[int, Field(gt=0, le=100_000)] = 4096
+    """POLY2: the most pairs of ids in a row."""
+    options: dict[str, Any] = {}
+    """Free-form settings for a head of your own."""

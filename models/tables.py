@@ -1,0 +1,74 @@
+"""A layout's tables as a TorchRec `EmbeddingBagCollection`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedTensor
+
+from clickrank.models.layout import Layout
+
+WIDEST = 1024
+"""CUDA changes to a slower kernel past this, and refuses twice as much. Wider tables are cut."""
+
+
+class Strip(NamedTuple):
+    """Some columns of a table, which TorchRec holds as a table of its own."""
+
+    name: str
+    table: int
+    column: int
+    width: int
+
+
+def strips_of(layout: Layout) -> list[Strip]:
+    return [
+        Strip(f"t{index}_{column}", index, column, min(WIDEST, table.width - column))
+        for index, table in enumerate(layout.tables)
+        for column in range(0, table.width, WIDEST)
+    ]
+
+
+def field_keys(layout: Layout) -> list[str]:
+    """TorchRec gives `.` and `@` a meaning, so it never sees the users' names."""
+    return [f"f{index}" for index in range(len(layout.fields))]
+
+
+def build_tables(layout: Layout, ranks: int = 1, half: bool = False) -> EmbeddingBagCollection:
+    """On the meta device. Rows are rounded up so that no rank's row-wise shard is empty."""
+    keys: list[list[str]] = [[] for _ in layout.tables]
+    for key, field in zip(field_keys(layout), layout.fields, strict=True):
+        keys[field.table].append(key)
+    configs = [
+        EmbeddingBagConfig(
+            name=strip.name,
+            num_embeddings=-(-layout.tables[strip.table].rows // ranks) * ranks,
+            embedding_dim=strip.width,
+            feature_names=keys[strip.table],
+            data_type=DataType.FP16 if half else DataType.FP32,
+            init_fn=lambda weight: weight,
+        )
+        for strip in strips_of(layout)
+    ]
+    return EmbeddingBagCollection(configs, layout.weighted, torch.device("meta"))
+
+
+class InFieldOrder:
+    """The pooled output comes in the order of the sharding plan. This restores the layout's."""
+
+    def __init__(self, layout: Layout) -> None:
+        strips: list[list[str]] = [[] for _ in layout.tables]
+        for strip in strips_of(layout):
+            strips[strip.table].append(strip.name)
+        self._keys = [
+            f"{key}@{name}" if len(strips[field.table]) > 1 else key
+            for key, field in zip(field_keys(layout), layout.fields, strict=True)
+            for name in strips[field.table]
+        ]
+
+    def __call__(self, pooled: KeyedTensor) -> Tensor:
+        if pooled.keys() == self._keys:
+            return pooled.values()
+        parts = pooled.values().split(pooled.length_per_key(), dim=1)
+        by_key = dict(zip(pooled.keys(), parts, strict=True))
+        return torch.cat([by_key[key] for key in self._keys], dim=1)

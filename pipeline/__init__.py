@@ -1,0 +1,1 @@
+"""The stages, and the config and storage that they share."""

@@ -1,0 +1,168 @@
+"""Runs tasks on Ray: a cluster when RAY_ADDRESS is set, or else a private one on this machine."""
+
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from unittest.mock import patch
+
+from clickrank.pipeline import progress
+from clickrank.pipeline.errors import Failure, UserError
+
+Result = TypeVar("Result")
+
+# Starting Ray takes about as long as one process needs for this much input.
+WORTH_RAY_BYTES = 256 << 20
+OBJECT_STORE_BYTES_A_CORE = 256 << 20
+# Each task has one core, so the libraries' own thread pools would only contend.
+ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def address() -> str | None:
+    return os.getenv("RAY_ADDRESS") or None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+class Cluster:
+    """Calls functions in this process until some work is large enough to start Ray for."""
+
+    def __init__(self) -> None:
+        self._exits = ExitStack()
+        self._ray: Any = None
+        self._home: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def expect(self, input_bytes: float) -> None:
+        """Declares the size of the work to come."""
+        if address() or input_bytes >= WORTH_RAY_BYTES:
+            self.start()
+
+    def start(self) -> None:
+        if self._ray is not None:
+            return
+        if not address():
+            self._home = str(Path.home())
+        self._ray = self._exits.enter_context(connected())
+
+    def share(self, value: Any) -> Any:
+        """A handle that tasks receive as `value`, sent to each node once."""
+        return self._ray.put(value) if self._ray else value
+
+    def submit(self, function: Callable[..., Any], *args: Any, results: int = 1) -> Any:
+        """A handle to the result, or a list of handles for a function that returns several."""
+        if self._ray is None:
+            return function(*args)
+        return self._task.options(num_returns=results).remote(self._home, function, *args)
+
+    def get(self, handle: Any) -> Any:
+        if self._ray is None:
+            return handle
+        try:
+            return self._ray.get(handle)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, Failure):
+                raise error.cause from None
+            raise
+        except self._ray.exceptions.RayError as error:
+            raise Failure(f"Ray lost a task and could not rerun it: {error}") from error
+
+    def map(
+        self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]
+    ) -> Iterator[Result]:
+        """The results in order."""
+        if self._ray is None:
+            return (function(*args) for args in calls)
+        handles = [self.submit(function, *args) for args in calls]
+        return (self.get(handle) for handle in handles)
+
+    @property
+    def _task(self) -> Any:
+        if not hasattr(self, "_remote"):
+            self._remote = self._ray.remote(_call)
+        return self._remote
+
+
+def _call(home: str | None, function: Callable[..., Result], *args: Any) -> Result:
+    if home:
+        os.environ["HOME"] = home  # where the user's credentials are
+    return function(*args)
+
+
+@contextmanager
+def connected() -> Iterator[Any]:
+    """The `ray` module, initialised. A Ray that the caller already started is left running."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    with ExitStack() as exits:
+        if target := address():
+            _check_reachable(target)
+            import ray
+
+            if not ray.is_initialized():
+                ray.init(target, logging_level="ERROR")
+                exits.callback(ray.shutdown)
+        else:
+            ray = exits.enter_context(_embedded())
+        yield ray
+
+
+def _check_reachable(target: str) -> None:
+    """Ray itself retries a dead address for over a minute."""
+    if target.startswith("http"):
+        raise UserError(
+            f"RAY_ADDRESS is {target}, a dashboard. Use `ray job submit`, or the head's host:port."
+        )
+    host, _, port = target.removeprefix("ray://").rpartition(":")
+    if port.isdigit():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            raise UserError(f"No Ray cluster answers at RAY_ADDRESS={target}: {error}.") from error
+
+
+@contextmanager
+def _embedded() -> Iterator[Any]:
+    private = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read at import: keeps every port on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    with (
+        tempfile.TemporaryDirectory(prefix="cr", ignore_cleanup_errors=True) as home,
+        patch.dict(os.environ, private),
+    ):
+        import ray
+
+        if ray.is_initialized():
+            yield ray
+            return
+        progress.say("Starting Ray on this machine")
+        # Without this file in its home, Ray asks the clouds' metadata addresses where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        inherited = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **ONE_THREAD}
+        try:
+            with patch.dict(os.environ, inherited):
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    logging_level="ERROR",
+                    log_to_driver=False,
+                    object_store_memory=OBJECT_STORE_BYTES_A_CORE * min(cores(), 16),
+                    _temp_dir=home,
+                )
+            yield ray
+        finally:
+            ray.shutdown()

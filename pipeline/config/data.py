@@ -1,0 +1,120 @@
+"""The `data` section: where the logs are, how they are written and how they are split."""
+
+import codecs
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
+
+from clickrank.models.settings import Settings, Share
+
+
+def absolute_uri(uri: str) -> str:
+    """Ray's workers change directory, so no relative path may reach them."""
+    if not uri:
+        raise ValueError("is empty")
+    scheme, remote, path = uri.partition("://")
+    if not remote or scheme == "file":
+        return os.path.abspath(os.path.expanduser(path if remote else uri))
+    if scheme not in ("s3", "gs"):
+        raise ValueError(f"{scheme}:// is not supported; use a path, s3:// or gs://")
+    if ":" in path.split("/")[0] or "@" in path.split("/")[0]:
+        raise ValueError("put credentials and endpoints in the environment, not in the URI")
+    return uri.rstrip("/")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Uri = Annotated[str, AfterValidator(absolute_uri)]
+Sources = Annotated[list[Uri], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class FileFormat(Settings):
+    """How a log is written."""
+
+    format: Literal["auto", "csv", "jsonl", "parquet"] = "auto"
+    """`auto` goes by the file's ending, and takes any other file for CSV or TSV."""
+    columns: list[str] | None = None
+    """Column names, only for files with no header."""
+    separator: str | None = None
+    """By default, whichever of tab, comma, semicolon and bar splits the header into its names."""
+    quoted: bool = True
+    """Whether a cell may be enclosed in double quotes."""
+    encoding: str = "utf-8"
+    """Of text files. Any other than UTF-8 is read by one task a file."""
+    decimal: Literal["auto", ".", ","] = "auto"
+    """The decimal mark. `auto` takes either, and refuses numbers that could be read both ways."""
+    time_format: str | None = None
+    """A strftime pattern, for times that are neither ISO 8601, spelled out, nor epoch numbers."""
+    missing: list[str] = []
+    """More spellings of a missing cell, such as `NA` in a column of ids."""
+
+    @field_validator("separator")
+    @classmethod
+    def _one_byte(cls, separator: str | None) -> str | None:
+        separator = "\t" if separator in ("\\t", "tab") else separator
+        if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
+            raise ValueError("must be one ASCII character")
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            return codecs.lookup(encoding).name.removesuffix("-sig")
+        except LookupError as error:
+            raise ValueError(str(error)) from None
+
+
+class SplitSettings(Settings):
+    """How validation and test rows are carved from `data.train`, where no files are given."""
+
+    by: Literal["fraction", "time"] = "fraction"
+    """`fraction` draws rows at random. `time` takes the latest, by `data.time`."""
+    valid: Share | None = None
+    """Share of rows: 0.1, or less where that would pass a million rows."""
+    test: Share | None = None
+    """Likewise. Where `data.valid` is given, no test rows are carved unless this is set."""
+
+
+class DataSettings(FileFormat):
+    train: Sources
+    """A file, glob, folder or URI, or a list of them."""
+    valid: Sources | None = None
+    """Likewise; carved from `train` by default."""
+    test: Sources | None = None
+    """Likewise."""
+    label: str
+    """The column that says whether the row was clicked."""
+    weight: str | None = None
+    """A column of row weights, for the loss and the metrics."""
+    time: str | None = None
+    """The column with each row's time."""
+    split: SplitSettings = SplitSettings()
+    keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of unclicked training rows to use. Probabilities stay true to the whole log."""
+    max_bad_rows: NonNegativeInt = 0
+    """Rows that may be set aside in `prepared/_rejects.jsonl` before the run stops."""
+    prepared: Uri | None = None
+    """A folder of prepared data to share between runs that read the same columns."""
+
+    @model_validator(mode="after")
+    def _can_split(self) -> Self:
+        if self.split.by == "time" and not self.time:
+            raise ValueError("split.by is time, so data.time must name a column")
+        if (self.split.valid or 0) + (self.split.test or 0) > 0.8:
+            raise ValueError("split.valid and split.test together may not pass 0.8")
+        return self
+
+    @property
+    def file_format(self) -> FileFormat:
+        return FileFormat(**{key: getattr(self, key) for key in FileFormat.model_fields})

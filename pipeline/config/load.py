@@ -1,0 +1,153 @@
+"""YAML and `key.path=value` overrides to a checked config."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import absolute_uri
+from clickrank.pipeline.config.schema import Config
+from clickrank.pipeline.errors import UserError, excerpt, suggestion
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps `on`, `no`, `007` and `2024-01-02` as text, since columns have such names."""
+
+    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"(~|null|)$",
+    "bool": r"(true|false)$",
+    "int": r"-?(0|[1-9][0-9]*)$",
+    "float": r"-?([0-9]+\.[0-9]+(e[-+]?[0-9]+)?|[0-9]e-[0-9]+)$",
+    "merge": r"<<$",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), None)
+
+
+def load_config(path: str, overrides: Iterable[str] = ()) -> Config:
+    try:
+        settings = yaml.load(storage.read(checked_uri(path)).to_pybytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must be a YAML mapping with output, data and features.")
+    return parse_config(settings, dict(map(parse_override, overrides)), path)
+
+
+def parse_config(
+    settings: Mapping[str, Any], changes: Mapping[str, Any] | None = None, origin: str = "config"
+) -> Config:
+    """`changes` maps dotted keys to values."""
+    settings = copy.deepcopy(dict(settings))
+    for key, value in (changes or {}).items():
+        _assign(settings, key, value)
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        # A misspelt key also leaves a required one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UserError(f"{origin}: {_describe(first)}") from None
+
+
+def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    return parse_config(config.model_dump(), changes)
+
+
+def to_yaml(config: Config) -> str:
+    settings = config.model_dump(mode="json", exclude_none=True)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def checked_uri(uri: str) -> str:
+    """A path or URI from the command line, made absolute."""
+    try:
+        return absolute_uri(uri)
+    except ValueError as error:
+        raise UserError(f"The path or URI cannot be used: {error}.") from None
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"The override {excerpt(override)} is not of the form key.path=value.")
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return key, text  # a glob or a separator, say
+    return key, text if text and text != "null" and value in (None, "") else value
+
+
+def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys and their values. Lists of features are entered by index."""
+    if isinstance(settings, list) and settings and isinstance(settings[0], dict):
+        settings = dict(enumerate(settings))
+    if not isinstance(settings, dict) or not settings:
+        yield prefix.rstrip("."), settings
+        return
+    for key, value in settings.items():
+        yield from flatten(value, f"{prefix}{key}.")
+
+
+def _assign(settings: Any, dotted: str, value: Any) -> None:
+    keys = dotted.split(".")
+    for depth, key in enumerate(keys):
+        place: Any = key
+        if isinstance(settings, list) and key.isdigit() and int(key) < len(settings):
+            place = int(key)
+        elif not isinstance(settings, dict):
+            raise UserError(f"Cannot set {dotted}: {'.'.join(keys[:depth])} has no key {key!r}.")
+        if depth == len(keys) - 1:
+            settings[place] = value
+        elif isinstance(place, int) and isinstance(settings[place], str):
+            settings[place] = {"name": settings[place]}
+        elif isinstance(place, str) and settings.get(place) is None:
+            settings[place] = {}
+        settings = settings[place]
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        *section, name = problem["loc"]
+        return f"unknown key {key}.{suggestion(str(name), _keys_at(section))}"
+    if problem["type"] == "missing":
+        return f"the key {key} is required."
+    if problem["type"] == "value_error":
+        reason = str(problem["ctx"]["error"])
+        return f"{key + ': ' if key else ''}{reason}{'' if reason[-1] in '.?' else '.'}"
+    message = problem["msg"].split(" or instance of")[0].replace("Input", "it", 1)
+    return f"{key} is {excerpt(problem['input'])}, but {message[0].lower()}{message[1:]}."
+
+
+def _keys_at(path: list[Any]) -> list[str]:
+    section: Any = Config
+    for key in path:
+        if isinstance(key, str):
+            section = section_of(section.model_fields[key].annotation)
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The settings class inside a type such as `list[Cross]`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_of, get_args(annotation))), None)

@@ -1,0 +1,1 @@
+"""Raw log -> hashed Parquet -> batches of arrays. No torch."""

@@ -1,0 +1,101 @@
+"""Ids and lists of ids to their hashes."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import polars as pl
+import polars_hash
+import xxhash
+
+from clickrank.pipeline.config.features import MAX_LIST_LENGTH
+from clickrank.pipeline.data.cells.common import MISSING_IDS, Context, stacked
+
+MISSING = int(np.uint64(xxhash.xxh3_64_intdigest(b"")).view(np.int64))
+LOOKS_LIKE_ARRAY = r"""(?s)^\s*\[\s*(["'\d\-\]]|null|true|false)(.*\])?\s*$"""
+
+
+def as_text(cells: pl.Series, context: Context) -> pl.Series:
+    cells = context.scalars(cells)
+    if cells.dtype.is_float():
+        exact = 2.0 ** (53 if cells.dtype == pl.Float64 else 24)
+        cells = cells.fill_nan(None)
+        reason = "is a float too large to hold an id exactly; store ids as integers or text"
+        context.report(cells, cells.abs() >= exact, reason)
+        whole = cells.cast(pl.Int64, strict=False)
+        is_whole = (whole == cells).fill_null(False)
+        return whole.cast(pl.String).zip_with(is_whole, cells.cast(pl.String))
+    return cells.cast(pl.String)
+
+
+def canonical(text: pl.Series, context: Context) -> pl.Series:
+    """The text that is hashed. The rare mending is skipped where no cell needs it."""
+    text = text.fill_null("")
+    if (text.str.starts_with(" ") | text.str.ends_with(" ")).any():
+        text = text.str.strip_chars(" ")
+    if text.str.ends_with(".0").any():  # pandas writes integers so once one is missing
+        text = text.str.replace(r"^(-?[0-9]+)\.0$", "$1")
+    missing = text.is_in(MISSING_IDS + context.written.missing)
+    return text.set(missing, "") if missing.any() else text
+
+
+@cache
+def _hash() -> pl.Expr:
+    return polars_hash.col("id").nchash.xxh3_64()
+
+
+def hash_text(text: pl.Series, context: Context) -> np.ndarray:
+    hashes = canonical(text, context).to_frame("id").select(_hash())
+    return hashes.to_series().to_numpy().view(np.int64)
+
+
+def hash_ids(columns: Sequence[pl.Series], context: Context) -> np.ndarray:
+    """A row of hashes for each column."""
+    text = stacked([as_text(column, context) for column in columns])
+    return hash_text(text, context).reshape(len(columns), -1)
+
+
+def split(
+    cells: pl.Series, separator: str | None, context: Context
+) -> tuple[np.ndarray, pl.Series]:
+    """The length of each cell's list, and all their items."""
+    if isinstance(cells.dtype, pl.Array):
+        cells = cells.arr.to_list()
+    if not isinstance(cells.dtype, pl.List):
+        cells = _split_text(as_text(cells, context), separator, context)
+    lengths = cells.list.len().fill_null(0).to_numpy().astype(np.int64)
+    if lengths.max(initial=0) > MAX_LIST_LENGTH:
+        for row in np.flatnonzero(lengths > MAX_LIST_LENGTH).tolist():
+            reason = f"{cells.name}: a list of {lengths[row]:,} passes the limit"
+            context.problems.setdefault(row, f"{reason} of {MAX_LIST_LENGTH:,}")
+    return lengths, cells.explode(empty_as_null=False, keep_nulls=False)
+
+
+def _split_text(text: pl.Series, separator: str | None, context: Context) -> pl.Series:
+    text = text.replace("", None)
+    if separator:
+        plain = text.str.split(separator)
+    else:
+        plain = text.to_frame().select(pl.concat_list(pl.first()).list.drop_nulls()).to_series()
+    is_array = text.str.contains(LOOKS_LIKE_ARRAY).fill_null(False)
+    if not is_array.any():
+        return plain
+    arrays = text.set(~is_array, None)
+    try:
+        decoded = arrays.str.json_decode(pl.List(pl.String))
+    except pl.exceptions.PolarsError:
+        decoded = pl.Series([_decode(cell) for cell in arrays], dtype=pl.List(pl.String))
+        context.report(text, is_array & decoded.is_null(), "is not a JSON array of ids")
+    return decoded.alias(text.name).zip_with(is_array, plain)
+
+
+def _decode(cell: str | None) -> list[str | None] | None:
+    if cell is None:
+        return None
+    try:
+        # pandas writes a list of text with single quotes.
+        items = json.loads(cell if '"' in cell else cell.replace("'", '"'), parse_int=str)
+    except (ValueError, RecursionError):
+        return None
+    return [None if item is None else str(item) for item in items]

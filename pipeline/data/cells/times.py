@@ -1,0 +1,122 @@
+"""Times to microseconds since 1970, in UTC. A time with no zone is taken to be in UTC."""
+
+import numpy as np
+import polars as pl
+
+from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.errors import UserError
+
+MISSING = np.iinfo(np.int64).min
+EARLIEST_EPOCH_DATE = 10**8 * 10**6  # 1973: anything earlier is a counter or a spreadsheet serial
+COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+DATES = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%y", "%d.%m.%Y", "%Y%m%d"]
+DATES += ["%d %B %Y", "%B %d %Y", "%d-%b-%y", "%d-%b-%Y", "%d/%b/%Y"]
+DAY_FIRST = ["%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y"]
+MONTH_FIRST = [
+    pattern.replace("%d", "*").replace("%m", "%d").replace("*", "%m") for pattern in DAY_FIRST
+]
+PARTS = (
+    r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.+?)"
+    r"(?:(?:,? +|[T:])(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
+)
+
+
+def parse(cells: pl.Series, context: Context, calendar: bool) -> np.ndarray:
+    """With `calendar`, a cell must be a real date or missing. Without, it only has to sort."""
+    cells = context.scalars(cells)
+    if cells.dtype in (pl.Datetime, pl.Date):
+        text, times = cells, cells.dt.epoch("us")
+    else:
+        text = context.without_missing(cells.cast(pl.String))
+        times = _parse_text(text, context)
+        if calendar and not context.written.time_format:
+            counter = text.str.contains(r"^[\d.]+$") & (times < EARLIEST_EPOCH_DATE)
+            times = times.set(counter.fill_null(False), None)
+    reason = "is not a time; set data.time_format to its pattern, such as '%y%m%d%H'"
+    context.report(cells, times.is_null() & text.is_not_null(), reason)
+    if not calendar:
+        context.report(cells, times.is_null(), "is not a time")
+    return times.fill_null(MISSING).to_numpy()
+
+
+def by_pattern(text: pl.Series, pattern: str) -> pl.Series:
+    if "%H" in pattern and "%M" not in pattern:  # Polars takes no hour without a minute
+        text, pattern = text + " 00", pattern + " %M"
+    try:
+        times = text.str.to_datetime(pattern, strict=False, time_unit="us")
+    except pl.exceptions.PolarsError as error:
+        raise UserError(f"data.time_format: {str(error).splitlines()[0]}") from None
+    return times.dt.epoch("us")
+
+
+def _parse_text(text: pl.Series, context: Context) -> pl.Series:
+    if pattern := context.written.time_format:
+        times = by_pattern(text, pattern)
+        # Other columns, and other days' files, may be written the standard way.
+        text = text.set(
+            times.is_not_null() | ~text.str.contains(r"^\d{4}-|^\d{9}").fill_null(True), None
+        )
+    else:
+        times = pl.Series([None], dtype=pl.Int64).new_from_index(0, len(text))
+    for read in (_from_digits, _from_iso, _from_parts):
+        if text.null_count() == len(text):
+            break
+        found = read(text, context)
+        times, text = times.fill_null(found), text.set(found.is_not_null(), None)
+    return times
+
+
+def _from_digits(text: pl.Series, context: Context) -> pl.Series:
+    """Compact dates; and epoch seconds, milli-, micro- or nanoseconds, told apart by size."""
+    whole, number = text.cast(pl.Int64, strict=False), text.cast(pl.Float64, strict=False)
+    size = np.nan_to_num(number.abs().to_numpy())
+    scale = pl.Series(np.select([size < 1e11, size < 1e14], [10**6, 10**3], 1))
+    times = (whole * scale).fill_null((number * scale).round().cast(pl.Int64, strict=False))
+    times = times // pl.Series(np.where(size < 1e17, 1, 1000))
+    for digits, pattern in COMPACT.items():
+        compact = (size >= 1.97 * 10 ** (digits - 1)) & (size < 2.1 * 10 ** (digits - 1))
+        if compact.any():
+            times = by_pattern(text.set(pl.Series(~compact), None), pattern).fill_null(times)
+    return times
+
+
+def _from_iso(text: pl.Series, context: Context) -> pl.Series:
+    """The usual spellings, which are many times faster to read than by parts."""
+    first = text.drop_nulls()[0]
+    zone = "%#z" if any(mark in first[19:] for mark in "Z+-") else ""
+    pattern = f"%Y-%m-%d{'T' if 'T' in first[:11] else ' '}%H:%M:%S%.f{zone}"
+    return by_pattern(text.set(~text.str.contains(r"^\d{4}-").fill_null(False), None), pattern)
+
+
+def _from_parts(text: pl.Series, context: Context) -> pl.Series:
+    parts = text.str.extract_groups(PARTS).struct.unnest()
+    dates = parts["date"].str.replace_all(",", "")
+    day_first, month_first = _first_fit(dates, DAY_FIRST), _first_fit(dates, MONTH_FIRST)
+    only_day = (day_first.is_not_null() & month_first.is_null()).any()
+    only_month = (month_first.is_not_null() & day_first.is_null()).any()
+    if only_day == only_month:
+        reason = "has day and month in an unknown order; set data.time_format, such as '%d/%m/%Y'"
+        unsure = day_first.ne_missing(month_first) if only_day else day_first != month_first
+        context.report(text, unsure, reason)
+    midnight = (day_first if only_day else month_first).fill_null(_first_fit(dates, DATES))
+
+    def part(name: str) -> np.ndarray:
+        digits = parts[name].str.replace(",", ".", literal=True)
+        return digits.cast(pl.Float64, strict=False).fill_null(0).to_numpy()
+
+    half = parts["half"].str.to_lowercase().fill_null("").to_numpy()
+    hour = np.where(half == "", part("hour"), part("hour") % 12 + 12 * (half == "pm"))
+    zone = part("zone") * 60 + np.copysign(part("zone_minutes"), part("zone"))
+    seconds = (hour * 60 + part("minute") - zone) * 60 + part("second")
+    impossible = (hour > 24) | (part("minute") > 59) | (part("second") >= 61)
+    clock = pl.Series(np.rint(seconds * 1e6).astype(np.int64)).set(pl.Series(impossible), None)
+    return midnight + clock
+
+
+def _first_fit(dates: pl.Series, patterns: list[str]) -> pl.Series:
+    distinct = dates.unique()
+    fits = [by_pattern(distinct, pattern) for pattern in patterns]
+    # %Y also takes two digits, as a year in antiquity.
+    fits = [fit.set((fit < -(2**51)).fill_null(False), None) for fit in fits]
+    return dates.replace_strict(distinct, pl.select(pl.coalesce(fits)).to_series(), default=None)

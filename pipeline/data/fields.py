@@ -1,0 +1,176 @@
+"""Prepared columns to a model's fields: bags of hashes, and scaled numbers."""
+
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from clickrank.pipeline.config.features import (
+    Cross,
+    DenseFeature,
+    FeatureSettings,
+    SparseFeature,
+    TableOptions,
+)
+from clickrank.pipeline.data.cells import times
+from clickrank.pipeline.data.encoder import column_of, feature_columns, weights_name
+from clickrank.pipeline.data.scaling import MOST_DEVIATIONS, Scaling, compress, raw_numbers
+from clickrank.pipeline.data.split import GOLDEN, mix
+
+HOUR = 3_600_000_000
+THURSDAY = 3  # 1970-01-01, counting from Monday
+
+
+class Bags(NamedTuple):
+    """Each row's ids in one field. Without `lengths`, each row has one."""
+
+    hashes: np.ndarray
+    lengths: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    def sizes(self) -> np.ndarray:
+        return np.ones(len(self.hashes), np.int64) if self.lengths is None else self.lengths
+
+
+class IdField(NamedTuple):
+    name: str
+    table: str
+    options: TableOptions
+    weighted: bool
+
+
+def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The hash of an ordered pair of hashes."""
+    return mix(first * GOLDEN + second)
+
+
+def code_hashes(codes: np.ndarray) -> np.ndarray:
+    """The hash of a bucket, hour or weekday. -1 is missing."""
+    return mix(codes.astype(np.uint64) + GOLDEN)
+
+
+class Fields(BaseModel):
+    features: FeatureSettings
+    scalings: list[Scaling]
+
+    @cached_property
+    def ids(self) -> list[IdField]:
+        return id_fields(self.features)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The prepared columns that the fields are made from."""
+        columns = feature_columns(self.features)
+        return [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
+
+    @cached_property
+    def number_names(self) -> list[str]:
+        """The feature behind each column of `numbers`: the values, then the missing flags."""
+        valued = [(feature.name, scaling) for feature, scaling in self._valued]
+        return [name for name, _ in valued] + [name for name, s in valued if s.has_missing]
+
+    @cached_property
+    def _valued(self) -> list[tuple[DenseFeature, Scaling]]:
+        pairs = zip(self.features.dense, self.scalings, strict=True)
+        return [(feature, scaling) for feature, scaling in pairs if feature.transform != "bucket"]
+
+    @cached_property
+    def _column_names(self) -> dict[str, str]:
+        return {f.name: column_of(f).name for f in (*self.features.sparse, *self.features.dense)}
+
+    def numbers(self, table: pa.Table) -> np.ndarray:
+        """A row for each of `number_names`. A missing value is the mean, and sets its flag."""
+        features = [feature for feature, _ in self._valued]
+        values = compress(
+            raw_numbers(table, [self._column_names[f.name] for f in features]), features
+        )
+        mean, std, limit, flagged = self._scales
+        missing = np.isnan(values)
+        with np.errstate(over="ignore"):
+            values = np.clip((values - mean) / std, -limit, limit)
+        np.copyto(values, 0, where=missing)
+        return np.concatenate([values, missing[flagged[:, 0] > 0]], dtype=np.float32)
+
+    @cached_property
+    def _scales(self) -> np.ndarray:
+        scales = [
+            (s.mean, s.std, np.inf if f.transform == "none" else MOST_DEVIATIONS, s.has_missing)
+            for f, s in self._valued
+        ]
+        return np.array(scales, np.float32).reshape(-1, 4).T[:, :, None]
+
+    def bags(self, table: pa.Table) -> list[Bags]:
+        """One for each of `ids`."""
+        names, features = self._column_names, self.features
+        crossed = {name for cross in features.crosses for name in cross.of}
+        made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
+        for feature, scaling in zip(features.dense, self.scalings, strict=True):
+            if feature.bucketed or feature.name in crossed:
+                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
+                made[feature.name] = Bags(code_hashes(codes))
+        for cross in features.crosses:
+            made[cross.name] = _cross([made[name] for name in cross.of], cross)
+        return [made[field.name] for field in self.ids]
+
+
+def id_fields(features: FeatureSettings) -> list[IdField]:
+    def weighted(feature: SparseFeature) -> bool:
+        return column_of(feature).weighted or (feature.multi_valued and feature.pooling == "mean")
+
+    fields = [IdField(f.name, f.table or f.name, f, weighted(f)) for f in features.sparse]
+    with_weights = {field.name for field in fields if field.weighted}
+    fields += [IdField(f.name, f.name, TableOptions(), False) for f in features.dense if f.bucketed]
+    fields += [IdField(c.name, c.name, c, bool(with_weights & set(c.of))) for c in features.crosses]
+    return fields
+
+
+def bucket_codes(numbers: np.ndarray, scaling: Scaling) -> np.ndarray:
+    codes = np.searchsorted(np.array(scaling.edges, np.float32), numbers, "right")
+    return np.where(np.isnan(numbers), -1, codes)
+
+
+def _sparse(feature: SparseFeature, table: pa.Table, name: str) -> Bags:
+    column = table[name]
+    if feature.part:
+        hours = (moments := column.to_numpy()) // HOUR
+        codes = hours % 24 if feature.part == "hour" else (hours // 24 + THURSDAY) % 7
+        return Bags(code_hashes(np.where(moments == times.MISSING, -1, codes)))
+    if not pa.types.is_list(column.type):
+        return Bags(column.to_numpy().view(np.uint64))
+    lists = column.combine_chunks()
+    lengths = np.diff(lists.offsets.to_numpy()).astype(np.int64)
+    hashes, weights = lists.flatten().to_numpy().view(np.uint64), None
+    if (spec := column_of(feature)).weighted:
+        weights = table[weights_name(spec)].combine_chunks().flatten().to_numpy()
+    if lengths.max(initial=0) > feature.max_length:
+        kept = _places(lengths) < feature.max_length
+        hashes, weights = hashes[kept], None if weights is None else weights[kept]
+        lengths = lengths.clip(max=feature.max_length)
+    if feature.pooling == "mean" and feature.multi_valued:
+        # TorchRec's own mean pooling is wrong with weights; a weighted sum is right everywhere.
+        shares = np.repeat(1 / lengths.clip(1), lengths).astype(np.float32)
+        weights = shares if weights is None else weights * shares
+    return Bags(hashes, lengths, weights)
+
+
+def _places(lengths: np.ndarray) -> np.ndarray:
+    """Each item's index in its own bag."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def _cross(factors: list[Bags], cross: Cross) -> Bags:
+    def product(left: Bags, right: Bags) -> Bags:
+        if left.lengths is None and right.lengths is None:
+            return Bags(combine(left.hashes, right.hashes))
+        left_sizes, right_sizes = left.sizes(), right.sizes()
+        lengths = (left_sizes * right_sizes).clip(max=cross.max_length)
+        i, j = np.divmod(_places(lengths), np.repeat(right_sizes, lengths))
+        i += np.repeat(np.cumsum(left_sizes) - left_sizes, lengths)
+        j += np.repeat(np.cumsum(right_sizes) - right_sizes, lengths)
+        given = [b.weights[at] for b, at in ((left, i), (right, j)) if b.weights is not None]
+        weights = reduce(np.multiply, given) if given else None
+        return Bags(combine(left.hashes[i], right.hashes[j]), lengths, weights)
+
+    return reduce(product, factors)

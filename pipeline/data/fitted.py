@@ -1,0 +1,45 @@
+"""What was fitted on the training rows, and where it is stored."""
+
+import numpy as np
+import xxhash
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.data.fields import Fields
+from clickrank.pipeline.data.id_map import TableMap
+
+
+class Fitted(storage.Stored):
+    key: str
+    follows: str | None = None
+    """The key of the id map whose rows this one carries on."""
+    fields: Fields
+    tables: dict[str, TableMap]
+    slots: int
+    checksum: str
+
+    def verify(self, slots: np.ndarray, uri: str) -> None:
+        if xxhash.xxh3_128_hexdigest(slots.view(np.uint8)) != self.checksum:
+            raise storage.Damaged(f"The id map {uri} is damaged: its checksum is wrong.")
+
+
+def fitted_folder(output: str) -> str:
+    return storage.join(output, "fitted")
+
+
+def fitted_uri(folder: str, key: str) -> str:
+    return storage.join(folder, key, "fitted.json")
+
+
+def slots_uri(folder: str, key: str) -> str:
+    return storage.join(folder, key, "ids.bin")
+
+
+def promotions_uri(folder: str, key: str, table: int) -> str:
+    return storage.join(folder, key, f"promotions-{table}.bin")
+
+
+def load_fitted(folder: str, key: str) -> Fitted:
+    fitted = storage.load(fitted_uri(folder, key), Fitted)
+    if fitted is None:
+        raise storage.Damaged(f"{fitted_uri(folder, key)} is missing.")
+    return fitted

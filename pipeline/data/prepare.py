@@ -1,0 +1,213 @@
+"""Raw logs to hashed Parquet, redoing only the files that changed."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from clickrank.pipeline import progress, storage
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.data.encoder import Encoder
+from clickrank.pipeline.data.manifest import (
+    JOURNAL,
+    MANIFEST,
+    REJECTS,
+    SPLITS,
+    Journal,
+    Manifest,
+    Part,
+    PreparedFile,
+    SplitName,
+    prepared_folder,
+)
+from clickrank.pipeline.data.pieces import Encoded, Outcome, Scan
+from clickrank.pipeline.data.raw import Piece, RawFile, find_files, list_columns
+from clickrank.pipeline.errors import UserError
+
+PART_BYTES = 96 << 20
+BLOCK_ROWS = 8192
+BLOCK_BYTES = 4 << 20
+JOURNAL_EVERY_SECONDS = 30
+
+
+def find_logs(config: Config) -> dict[SplitName, list[RawFile]]:
+    return {
+        split: find_files(sources, f"data.{split}", skip=config.output)
+        for split in SPLITS
+        if (sources := getattr(config.data, split))
+    }
+
+
+def with_declared_lists(config: Config, file: RawFile) -> Config:
+    """Marks as lists the features that a Parquet or JSON file holds as lists."""
+    config = config.model_copy(deep=True)
+    plain = [f for f in config.features.sparse if not f.multi_valued and not f.part]
+    lists = list_columns(file, config.data.file_format, [feature.source for feature in plain])
+    for feature in plain:
+        feature.is_list = feature.source in lists
+    return config
+
+
+def prepare(config: Config, logs: dict[SplitName, list[RawFile]], cluster: Cluster) -> Manifest:
+    folder, encoder = prepared_folder(config), Encoder.for_training(config)
+    files = list(dict.fromkeys(file for found in logs.values() for file in found))
+    prepared = prepare_files(config, files, cluster)
+    manifest = Manifest(
+        encoder=encoder,
+        splits={split: [prepared[file.uri] for file in found] for split, found in logs.items()},
+    )
+    for split, listed in manifest.splits.items():
+        if not any(file.rows for file in listed):
+            raise UserError(f"data.{split}: {listed[0].uri} has no rows.")
+        if absent := set.intersection(*(set(file.absent) for file in listed if file.rows)):
+            raise UserError(f"data.{split}: no record of {listed[0].uri} has {min(absent)!r}.")
+    rejects = [storage.join(folder, file.rejects) for file in prepared.values() if file.rejects]
+    if rejects:
+        storage.write(storage.join(folder, REJECTS), map(storage.read, rejects))
+        count = sum(file.rejected for file in prepared.values())
+        progress.say(f"Set {count:,} bad rows aside in {storage.join(folder, REJECTS)}")
+    else:
+        storage.delete(storage.join(folder, REJECTS))
+    storage.save(storage.join(folder, MANIFEST), manifest)
+    if config.data.prepared is None:
+        sweep(folder)
+    return manifest
+
+
+def prepare_files(
+    config: Config, files: list[RawFile], cluster: Cluster
+) -> dict[str, PreparedFile]:
+    folder, encoder = prepared_folder(config), Encoder.for_training(config)
+    key, journal = storage.digest(encoder), _load_journal(folder)
+    stored = {storage.name_of(entry.uri) for entry in storage.list_files(folder, recursive=False)}
+    allowed, stale = config.data.max_bad_rows, []
+    for file in files:
+        known = journal.files.get(file.uri)
+        if (
+            known
+            and (known.size, known.modified_ns, known.encoder) == (file.size, file.modified_ns, key)
+            and all(part.name in stored for part in known.parts)
+            and known.rejected <= allowed
+        ):
+            allowed -= known.rejected
+        else:
+            stale.append(file)
+    if stale:
+        # A wrong bucket or credential should show before the work, not after it.
+        storage.save(storage.join(folder, JOURNAL), journal)
+        extras = {column.name for column in encoder.extras}
+        scan = Scan(encoder, encoder.wanted, partial(_write_parts, folder, extras), allowed)
+        _scan_into(journal, scan, stale, folder, cluster)
+    rows = sum(journal.files[file.uri].rows for file in files)
+    progress.say(f"Prepared {rows:,} rows; reused {len(files) - len(stale)} of {len(files)} files")
+    return {file.uri: journal.files[file.uri] for file in files}
+
+
+def _load_journal(folder: str) -> Journal:
+    with suppress(storage.Damaged):  # it only saves work
+        return storage.load(storage.join(folder, JOURNAL), Journal) or Journal()
+    return Journal()
+
+
+def _scan_into(
+    journal: Journal, scan: Scan, files: list[RawFile], folder: str, cluster: Cluster
+) -> None:
+    saved = time.monotonic()
+    try:
+        for file, outcome in scan.run(files, cluster, "Preparing"):
+            journal.files[file.uri] = _record(file, outcome, scan.encoder, folder)
+            if time.monotonic() - saved > JOURNAL_EVERY_SECONDS:
+                storage.save(storage.join(folder, JOURNAL), journal)
+                saved = time.monotonic()
+    finally:
+        storage.save(storage.join(folder, JOURNAL), journal)
+
+
+def _record(file: RawFile, outcome: Outcome, encoder: Encoder, folder: str) -> PreparedFile:
+    parts = [part for written, _ in outcome.results for part in written]
+    minus_ones, zeros, clicks = sum(labels for _, labels in outcome.results)
+    if minus_ones and zeros:
+        raise UserError(f"{file.uri}: the label {encoder.wanted.label!r} holds -1, 0 and 1.")
+    rejects = None
+    if outcome.bad_rows:
+        rejects = f"_rejects/{storage.digest(file.uri)}.jsonl"
+        records = (
+            {"file": file.uri, outcome.unit: bad.line, "reason": bad.reason, "text": bad.text}
+            for bad in outcome.bad_rows
+        )
+        storage.write(
+            storage.join(folder, rejects), (f"{json.dumps(r)}\n".encode() for r in records)
+        )
+    return PreparedFile(
+        **file._asdict(),
+        encoder=storage.digest(encoder),
+        rows=sum(part.rows for part in parts),
+        clicks=clicks,
+        rejected=len(outcome.bad_rows),
+        rejects=rejects,
+        absent=sorted(outcome.absent or ()),
+        parts=parts,
+    )
+
+
+def _write_parts(
+    folder: str, extras: set[str], piece: Piece, chunks: Iterator[Encoded]
+) -> tuple[list[Part], np.ndarray]:
+    """Runs in a task. Gives the parts, and how many labels were -1, 0 and 1."""
+    parts, held, held_bytes, labels = [], [], 0, np.zeros(3, np.int64)
+    for _, table, bad in chunks:
+        if bad:
+            table = table.take(np.delete(np.arange(len(table)), bad))
+        label = table["label"].to_numpy()
+        labels += np.bincount(label + 1, minlength=3)
+        index = table.schema.get_field_index("label")
+        held.append(table.set_column(index, table.field(index), pa.array(label.clip(0))))
+        held_bytes += table.drop_columns(list(extras)).nbytes
+        if held_bytes >= PART_BYTES:
+            parts.append(_write_part(folder, pa.concat_tables(held), extras))
+            held, held_bytes = [], 0
+    if sum(map(len, held)):
+        parts.append(_write_part(folder, pa.concat_tables(held), extras))
+    return parts, labels
+
+
+def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
+    content, size = xxhash.xxh3_128(), 0
+    for column in table.drop_columns(list(extras)).columns:
+        is_list = pa.types.is_list(column.type)
+        for flat in (pa.ListArray.value_lengths, pa.ListArray.flatten) if is_list else (None,):
+            for chunk in column.chunks:
+                values = (flat(chunk) if flat else chunk).to_numpy()
+                content.update(values)
+                size += values.nbytes
+    block_rows = int(np.clip(BLOCK_BYTES * len(table) // size, 64, BLOCK_ROWS))
+    sink = pa.BufferOutputStream()
+    # Dictionaries shrink ids as much as zstd does, and are three times as fast to read.
+    pq.write_table(
+        table,
+        sink,
+        block_rows,
+        compression="none",
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+    name = f"{xxhash.xxh3_128_hexdigest(stored := sink.getvalue())}.parquet"
+    storage.write(storage.join(folder, name), [stored])
+    return Part(name=name, rows=len(table), block_rows=block_rows, content=content.hexdigest())
+
+
+def sweep(folder: str) -> None:
+    """Deletes the parts of files that have changed since, and of tasks that failed."""
+    listed = {part.name for file in _load_journal(folder).files.values() for part in file.parts}
+    for entry in storage.list_files(folder, recursive=False):
+        name = storage.name_of(entry.uri)
+        if re.fullmatch(r"[0-9a-f]{32}\.parquet", name) and name not in listed:
+            storage.delete(entry.uri)

@@ -1,0 +1,218 @@
+"""CSV and TSV, parsed by Arrow with every cell as text."""
+
+import csv
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.raw.chunks import (
+    Chunk,
+    Piece,
+    Wanted,
+    empty_frame,
+    loose,
+    match_columns,
+)
+from clickrank.pipeline.data.raw.text import NOT_UTF8, Text, open_text
+from clickrank.pipeline.errors import UserError
+
+SEPARATORS = "\t,;|"
+MAX_TITLE_LINES = 20
+ARROW_BLOCK_BYTES = 1 << 20
+
+
+class Header(NamedTuple):
+    names: list[str]
+    separator: str
+    body: int
+    """The byte at which the records begin."""
+    lines: int
+    """The lines before that."""
+
+
+def find_header(text: Text, written: FileFormat, names: list[str], uri: str) -> Header:
+    """The first line, and the separator, that give the most of the wanted names."""
+    if b"\0" in text.head[:64]:
+        raise UserError(f"{uri}, line 1: {NOT_UTF8}. Logs may be CSV, JSON Lines or Parquet.")
+    wanted = {loose(name) for name in names}
+    best, best_score = Header([], ",", text.start, 0), (-1, 0)
+    at = text.start
+    lines = text.head[at:].split(text.newline, MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+    for number, line in enumerate(lines, 1):
+        at += len(line) + 1
+        for separator in (written.separator or SEPARATORS) if line.strip() else "":
+            cells = _cells(line, separator, written.quoted)
+            if written.columns:
+                header = Header(written.columns, separator, text.start, 0)
+                score = (int(len(cells) == len(written.columns)), len(cells))
+            else:
+                header = Header(cells, separator, at, number)
+                score = (len(wanted & set(map(loose, cells))), len(cells))
+            if score[0] > best_score[0] or (score > best_score and header.lines == best.lines):
+                best, best_score = header, score
+        if best_score[0] == (1 if written.columns else len(wanted)):
+            break
+    return best
+
+
+def _cells(line: bytes, separator: str, quoted: bool) -> list[str]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    text = line.decode(errors="replace").strip("\r")
+    try:
+        return next(csv.reader([text], delimiter=separator, quoting=quoting))
+    except csv.Error:  # one huge cell, or a bare carriage return: not a header
+        return text.split(separator)
+
+
+def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
+    uri = piece.file.uri
+    with open_text(piece.file, written) as text:
+        header = find_header(text, written, wanted.names, uri)
+        hint = "" if written.columns else " If it has no header, set data.columns."
+        if "\ufffd" in "".join(header.names):
+            hint = f" Also, {NOT_UTF8}."
+        matched = match_columns(wanted, header.names, uri, hint)
+        positions = {name: header.names.index(column) for name, column in matched.items()}
+        parser = _Parser(header, written.quoted, text, positions, wanted.label)
+        if piece.start == 0:
+            yield Chunk(empty_frame(list(matched)), (0, 0), header.lines, lambda _: (0, ""))
+        for buffer, span in text.buffers(piece, header.body, parser.ends):
+            yield _Records(parser, buffer).chunk(span)
+
+
+class _Parser(NamedTuple):
+    header: Header
+    quoted: bool
+    text: Text
+    positions: dict[str, int]
+    label: str | None
+
+    def has_quotes(self, buffer: bytes) -> bool:
+        return self.quoted and b'"' in buffer
+
+    def scan(self, buffer: bytes) -> np.ndarray:
+        from clickrank.pipeline.data.raw.records import scan  # numba is slow to import
+
+        return scan(buffer, self.header.separator, self.quoted)
+
+    def ends(self, buffer: bytes) -> tuple[int, int]:
+        if not self.has_quotes(buffer):
+            return self.text.line_ends(buffer)
+        newline = self.text.newline
+        if not buffer[: (blank := buffer.find(newline) + 1)].strip(b"\r\n") and blank:
+            return blank, max(blank, self._last_end(buffer)[1])
+        return self._last_end(buffer)
+
+    def _last_end(self, buffer: bytes) -> tuple[int, int]:
+        # Pieces meet just past a newline, so the CR of a CRLF is not yet an end.
+        ends = self.scan(buffer)[:, 1]
+        data, newline = np.frombuffer(buffer + b" ", np.uint8), ord(self.text.newline)
+        ends = ends + (data[ends] != newline)
+        ends = ends[data[ends] == newline] + 1
+        return (int(ends[0]), int(ends[-1])) if len(ends) else (0, 0)
+
+    def parse(self, buffer: bytes, block_bytes: int) -> pl.DataFrame:
+        if not buffer.strip(b"\r\n"):
+            return empty_frame(list(self.positions))
+        used = sorted({str(position) for position in self.positions.values()}) or ["0"]
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(buffer),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(len(self.header.names)))),
+                use_threads=False,
+                block_size=block_bytes,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.header.separator,
+                quote_char='"' if self.quoted else False,
+                newlines_in_values=self.has_quotes(buffer),
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=used, column_types=dict.fromkeys(used, pa.string())
+            ),
+        )
+        frame = pl.DataFrame(table)
+        named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
+        return pl.DataFrame(named or frame)
+
+
+class _Records:
+    """One buffer. Its records are only located when something is wrong with one."""
+
+    def __init__(self, parser: _Parser, buffer: bytes) -> None:
+        self._parser, self._buffer = parser, buffer
+        self._skipped: list[int] = []
+
+    def chunk(self, span: tuple[int, int]) -> Chunk:
+        parser, buffer = self._parser, self._buffer
+        lines = buffer.count(parser.text.newline)
+        problems: dict[int, str] = {}
+        try:
+            frame = parser.parse(buffer, ARROW_BLOCK_BYTES)
+            suspect = (
+                len(frame) < lines and parser.has_quotes(buffer) and self._spans[:, 2].min() < 0
+            )
+        except pa.ArrowInvalid:
+            suspect = True
+        if suspect or self._may_hold_filler(frame):
+            frame, problems = self._salvage()
+        semicolons = parser.header.separator == ";"
+        return Chunk(frame, span, lines, self._source, problems, semicolons=semicolons)
+
+    def _may_hold_filler(self, frame: pl.DataFrame) -> bool:
+        """Whether there may be rows of empty cells, or the header again."""
+        parser = self._parser
+        name = (
+            parser.label if parser.label in parser.positions else next(iter(parser.positions), "")
+        )
+        if not name:
+            return False
+        title = parser.header.names[parser.positions[name]]
+        fillers = [title, "\ufeff" + title, *(["", " "] if name == parser.label else [])]
+        return frame[name].is_in(fillers).any()
+
+    @cached_property
+    def _spans(self) -> np.ndarray:
+        return self._parser.scan(self._buffer)
+
+    def _salvage(self) -> tuple[pl.DataFrame, dict[int, str]]:
+        parser, header = self._parser, self._parser.header
+        separator = header.separator.encode()
+        blank = b" " + (separator + b'"' if parser.label else b"")
+        title = separator.join(name.encode() for name in header.names)
+        placeholder = separator * (len(header.names) - 1) or b" "
+        kept: list[bytes] = []
+        problems = {}
+        for index, (start, end, cells) in enumerate(self._spans.tolist()):
+            record = self._buffer[start:end]
+            bare = record.removeprefix(b"\xef\xbb\xbf").replace(b'"', b"")
+            if not record.strip(blank) or bare == title:
+                self._skipped.append(index)
+                continue
+            if cells < 0:
+                problems[len(kept)] = (
+                    "a stray quote joins lines; set data.quoted=false if it is text"
+                )
+            elif cells != len(header.names):
+                problems[len(kept)] = f"expected {len(header.names)} cells, found {cells}"
+            elif not record.isascii() and record.decode(errors="ignore").encode() != record:
+                problems[len(kept)] = NOT_UTF8
+            kept.append(placeholder if len(kept) in problems else record)
+        buffer = b"\n".join([*kept, b""])
+        return parser.parse(buffer, len(buffer) + 1), problems
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        spans = np.delete(self._spans, self._skipped, axis=0)
+        breaks = np.frombuffer(self._buffer, np.uint8) == ord(self._parser.text.newline)
+        return spans, np.searchsorted(np.flatnonzero(breaks), spans[:, 0]) + 1
+
+    def _source(self, row: int) -> tuple[int, str]:
+        spans, lines = self._places
+        return int(lines[row]), self._buffer[slice(*spans[row, :2])].decode(errors="replace")

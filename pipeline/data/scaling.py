@@ -1,0 +1,88 @@
+"""Statistics of the numbers, fitted on training rows, and the transforms that use them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config.features import DenseFeature
+from clickrank.pipeline.data.encoder import column_of
+from clickrank.pipeline.data.split import Block, Split, read_blocks
+
+QUANTILE_SAMPLE_ROWS = 200_000
+DEFAULT_BUCKETS = 32
+MOST_DEVIATIONS = 10.0
+
+
+class Scaling(BaseModel):
+    mean: float
+    std: float
+    has_missing: bool
+    edges: list[float]
+
+
+def raw_numbers(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
+    """A row for each column."""
+    numbers = np.empty((len(columns), len(table)), np.float32)
+    for row, name in zip(numbers, columns, strict=True):
+        row[:] = table[name].to_numpy()
+    return numbers
+
+
+def compress(numbers: np.ndarray, features: Sequence[DenseFeature]) -> np.ndarray:
+    """The signed logarithm, for the features that ask for it."""
+    logged = np.array(["log" in (feature.transform or "") for feature in features], bool)
+    signed = np.copysign(np.log1p(np.abs(numbers)), numbers)
+    return signed if logged.all() else np.where(logged[:, None], signed, numbers)
+
+
+def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -> list[Scaling]:
+    if not features:
+        return []
+    step = -(-train.rows // QUANTILE_SAMPLE_ROWS)
+    results = list(cluster.map(_measure, ((blocks, features, step) for blocks in train.tasks())))
+    counts, means, squares = np.concatenate([moments for moments, _ in results]).transpose(1, 0, 2)
+    sample = np.concatenate([sample for _, sample in results], axis=1)
+    count = counts.sum(axis=0)
+    mean = (counts * means).sum(axis=0) / count.clip(1)
+    std = np.sqrt((squares + counts * (means - mean) ** 2).sum(axis=0) / count.clip(1))
+    return [
+        Scaling(
+            mean=0 if feature.transform == "none" else mean[i],
+            std=1 if feature.transform == "none" or std[i] < 1e-30 else std[i],
+            has_missing=count[i] < train.rows,
+            edges=feature.edges or _quantile_edges(sample[i], feature.buckets or DEFAULT_BUCKETS),
+        )
+        for i, feature in enumerate(features)
+    ]
+
+
+def _measure(
+    blocks: list[Block], features: list[DenseFeature], step: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's count, mean and sum of squared deviations; and a sample."""
+    columns = [column_of(feature).name for feature in features]
+    moments, sample = [], []
+    for block, table in zip(blocks, read_blocks(blocks, columns), strict=True):
+        numbers = raw_numbers(table, columns)
+        sample.append(numbers[:, block.key % step :: step].copy())
+        present = ~np.isnan(numbers)
+        values = np.where(present, compress(numbers, features), 0).astype(float)
+        count = present.sum(axis=1)
+        mean = values.sum(axis=1) / count.clip(1)
+        deviations = (values - mean[:, None]) * present
+        moments.append((count, mean, np.einsum("ij,ij->i", deviations, deviations)))
+    return np.array(moments), np.concatenate(sample, axis=1)
+
+
+def _quantile_edges(sample: np.ndarray, buckets: int) -> list[float]:
+    sample = np.sort(sample[~np.isnan(sample)])
+    if not len(sample):
+        return []
+    # Each edge is the next value above a quantile, so that a common value ends its bucket.
+    quantiles = sample[(np.arange(1, buckets) * len(sample) - 1) // buckets]
+    above = np.searchsorted(sample, quantiles, "right")
+    edges = np.where(above < len(sample), sample[above.clip(max=len(sample) - 1)], quantiles)
+    return np.unique(edges[edges > sample[0]]).tolist()

@@ -1,0 +1,1 @@
+"""Metrics, calibration, comparison and the report. No torch."""

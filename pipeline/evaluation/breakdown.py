@@ -1,0 +1,107 @@
+"""Every metric of a scored split, overall and by slice."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from clickrank.pipeline.data.cells.ids import MISSING
+from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.evaluation.calibration import Calibration
+from clickrank.pipeline.evaluation.groups import Groups, group_auc, ndcg
+from clickrank.pipeline.evaluation.tally import Tally
+
+MOST_SLICES = 100
+MOST_VALUES_COUNTED = 100_000
+SLICE_BINS = 1 << 17
+OTHER = "(all others)"
+GROUP_METRICS = {"user": ("group_auc", group_auc), "request": ("ndcg", ndcg)}
+
+Tables = Callable[[], Iterator[pa.Table]]
+
+
+class Breakdown(NamedTuple):
+    metrics: dict[str, Any]
+    tally: Tally
+    fingerprint: str
+    slices: dict[str, list[str]]
+
+
+def commonest(tables: Tables, name: str) -> list[str]:
+    counts: Counter[str] = Counter()
+    for table in tables():
+        found = table[scores.slice_column(name)].value_counts()
+        counts.update(dict(zip(*(column.to_pylist() for column in found.flatten()), strict=True)))
+        counts = Counter(dict(counts.most_common(MOST_VALUES_COUNTED)))
+    return sorted(counts, key=lambda value: (-counts[value], value))[:MOST_SLICES]
+
+
+def slice_numbers(table: pa.Table, slices: dict[str, list[str]]) -> np.ndarray:
+    """[row, slicing]. Slicing 0 is the whole; in the others, the last number is for all others."""
+    numbers = np.zeros((len(table), 1 + len(slices)), np.int16)
+    for index, (name, values) in enumerate(slices.items(), 1):
+        found = pc.index_in(table[scores.slice_column(name)], pa.array(values, pa.string()))
+        numbers[:, index] = found.fill_null(len(values)).to_numpy()
+    return numbers
+
+
+def each_slice(numbers: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
+    """((slicing, slice), its rows), for the slices that have rows."""
+    for slicing, column in enumerate(numbers.T):
+        order = np.argsort(column, kind="stable")
+        found, firsts = np.unique(column[order], return_index=True)
+        for number, rows in zip(found.tolist(), np.split(order, firsts[1:]), strict=False):
+            yield (slicing, number), rows
+
+
+def slice_name(slices: dict[str, list[str]], key: tuple[int, int]) -> tuple[str, str]:
+    name = list(slices)[key[0] - 1]
+    return name, [*slices[name], OTHER][key[1]]
+
+
+def new_tally(key: tuple[int, int]) -> Tally:
+    return Tally(SLICE_BINS) if key[0] else Tally()
+
+
+def break_down(tables: Tables, rows: int, names: list[str], calibration: Calibration) -> Breakdown:
+    slices = {name: commonest(tables, name) for name in names}
+    tallies = {(0, 0): Tally()}
+    groups: dict[str, Groups] = {}
+    hashes = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for table in tables():
+        columns, numbers = scores.arrays(table, calibration), slice_numbers(table, slices)
+        for running, column in zip(hashes, columns[1:], strict=True):
+            running.update(column)
+        for key, within in each_slice(numbers):
+            tallies.setdefault(key, new_tally(key)).add(*(column[within] for column in columns))
+        for role in GROUP_METRICS.keys() & set(table.column_names):
+            if role not in groups:
+                groups[role] = Groups(rows, 1 + len(slices))
+            ids = table[role].to_numpy()
+            groups[role].add(*(column[ids != MISSING] for column in (ids, *columns, numbers)))
+    found = {key: tally.metrics() for key, tally in sorted(tallies.items())}
+    for role, spilled in groups.items():
+        _add_group_metric(found, *GROUP_METRICS[role], spilled)
+    metrics = found.pop((0, 0))
+    for key, sliced in found.items():
+        name, value = slice_name(slices, key)
+        metrics.setdefault("slices", {}).setdefault(name, {})[value] = sliced
+    return Breakdown(metrics, tallies[0, 0], "".join(h.hexdigest() for h in hashes), slices)
+
+
+def _add_group_metric(
+    found: dict[tuple[int, int], dict[str, Any]], name: str, measure: Any, groups: Groups
+) -> None:
+    totals = np.zeros((2, 1 + max(slicing for slicing, _ in found), MOST_SLICES + 1))
+    for rows in groups.whole():
+        for slicing, numbers in enumerate(rows["slices"].T):
+            slices, values, weights = measure(rows, numbers)
+            totals[0, slicing] += np.bincount(slices, values * weights, MOST_SLICES + 1)
+            totals[1, slicing] += np.bincount(slices, weights, MOST_SLICES + 1)
+    for key, metrics in found.items():
+        total, weight = totals[:, key[0], key[1]].tolist()
+        metrics[name] = total / weight if weight else None

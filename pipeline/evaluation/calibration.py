@@ -1,0 +1,47 @@
+"""Platt scaling: a slope and an intercept on the logit."""
+
+import numpy as np
+from pydantic import BaseModel
+
+from clickrank.pipeline.evaluation.tally import Tally, sigmoid
+
+NEWTON_STEPS = 30
+CLEAR_GAIN = 9.21
+"""The 99th percentile of chi-squared with two degrees of freedom."""
+FEWEST_OF_A_CLASS = 30
+
+
+class Calibration(BaseModel):
+    slope: float = 1.0
+    intercept: float = 0.0
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        return (self.slope * logits.astype(float) + self.intercept).astype(np.float32)
+
+
+def fit_calibration(tally: Tally) -> Calibration:
+    """The identity, unless the fit beats it by more than chance would on these rows."""
+    rows_a_weight = tally.rows / (tally.weight or 1)
+    if min(tally.clicks, tally.weight - tally.clicks) * rows_a_weight < FEWEST_OF_A_CLASS:
+        return Calibration()
+    _, clicked, unclicked = tally.bins
+    inputs = np.stack([tally.logits, np.ones(len(clicked))])
+
+    def loss(terms: np.ndarray) -> float:
+        logits = terms @ inputs
+        return (clicked * np.logaddexp(0, -logits) + unclicked * np.logaddexp(0, logits)).sum()
+
+    terms = np.array([1.0, 0.0])
+    before = now = loss(terms)
+    for _ in range(NEWTON_STEPS):
+        p, weight = sigmoid(terms @ inputs), clicked + unclicked
+        hessian = (inputs * (weight * p * (1 - p))) @ inputs.T
+        step = np.linalg.lstsq(hessian, inputs @ (weight * p - clicked))[0]
+        while (after := loss(terms - step)) > now and np.abs(step).max() > 1e-9:
+            step /= 2
+        terms, now = terms - step, after
+        if np.abs(step).max() < 1e-6:
+            break
+    # A slope far from 1 would reverse or flatten the ranking, or comes of separable rows.
+    sound = 0.1 < terms[0] < 10 and 2 * (before - now) * rows_a_weight > CLEAR_GAIN
+    return Calibration(slope=terms[0], intercept=terms[1]) if sound else Calibration()

@@ -1,0 +1,117 @@
+"""The score of each validation and test row, kept for slices, the report and `compare`."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.data.encoder import Column
+from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation.calibration import Calibration
+
+FILE_ROWS = 1 << 20
+
+
+class ScoredSplit(BaseModel):
+    files: list[str]
+    rows: int
+    fingerprint: str
+    """Of the labels and weights in order: equal for the same rows, whatever features were read."""
+    slices: dict[str, list[str]]
+    """The values of each slice column that are reported on their own."""
+
+
+class ScoreIndex(storage.Stored):
+    checkpoint: str
+    calibration: Calibration
+    splits: dict[str, ScoredSplit]
+
+
+def folder_of(output: str) -> str:
+    return storage.join(output, "scores")
+
+
+def index_uri(output: str) -> str:
+    return storage.join(folder_of(output), "_index.json")
+
+
+def load_index(output: str) -> ScoreIndex:
+    if (index := storage.load(index_uri(output), ScoreIndex)) is None:
+        raise UserError(f"{output} holds no scores. Run `clickrank run` or `evaluate` first.")
+    return index
+
+
+def slice_column(name: str) -> str:
+    return f"slice:{name}"
+
+
+def _carried(config: Config) -> dict[str, str]:
+    """Each column of a score file that is copied from the prepared data."""
+    settings = config.evaluation
+    columns = {"label": "label"} | ({"weight": "weight"} if config.data.weight else {})
+    for role in ("user", "request"):
+        if source := getattr(settings, role):
+            columns[role] = Column(kind="id", source=source).name
+    return columns | {slice_column(n): Column(kind="text", source=n).name for n in settings.slices}
+
+
+def write(config: Config, split: Split, rows: range, logits: Iterator[np.ndarray]) -> list[str]:
+    """Stores the logits of some of a split's rows. Gives the files' names."""
+    carried, files = _carried(config), []
+    tables = split.read(split.cover(rows.start, rows.stop), list(carried.values()))
+    labelled = (pa.table({new: t[old] for new, old in carried.items()}) for t in tables)
+    scored = (pa.table({"logit": values}) for values in logits)
+    for table in side_by_side(labelled, scored):
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, use_dictionary=[c for c in carried if c.startswith("slice:")])
+        files.append(f"{secrets.token_hex(8)}.parquet")
+        storage.write(storage.join(folder_of(config.output), files[-1]), [sink.getvalue()])
+    return files
+
+
+def side_by_side(left: Iterable[pa.Table], right: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Two streams of the same rows, cut differently, as one."""
+    for first, second in zip(_recut(left), _recut(right), strict=True):
+        yield pa.table(first.columns + second.columns, first.column_names + second.column_names)
+
+
+def _recut(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, rows = [], 0
+    for table in tables:
+        held.append(table)
+        rows += len(table)
+        while rows >= FILE_ROWS:
+            whole = pa.concat_tables(held)
+            yield whole.slice(0, FILE_ROWS)
+            held, rows = [whole.slice(FILE_ROWS)], rows - FILE_ROWS
+    if rows:
+        yield pa.concat_tables(held)
+
+
+def read(output: str, files: list[str]) -> Iterator[pa.Table]:
+    for file in files:
+        stored = storage.read(storage.join(folder_of(output), file))
+        table = pq.ParquetFile(pa.BufferReader(stored)).read(use_threads=False)
+        if "weight" not in table.column_names:
+            table = table.append_column("weight", pa.array(np.ones(len(table), np.float32)))
+        yield table
+
+
+def arrays(table: pa.Table, calibration: Calibration) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Calibrated logits, labels and weights."""
+    logits, labels, weights = (table[name].to_numpy() for name in ("logit", "label", "weight"))
+    return calibration(logits), labels, weights
+
+
+def save_index(output: str, index: ScoreIndex) -> None:
+    storage.save(index_uri(output), index)
+    listed = {file for split in index.splits.values() for file in split.files}
+    for entry in storage.list_files(folder_of(output)):
+        if entry.uri.endswith(".parquet") and storage.name_of(entry.uri) not in listed:
+            storage.delete(entry.uri)

@@ -1,0 +1,34 @@
+"""Keeps two jobs from training into one output: the later one takes over, and the earlier stops."""
+
+import secrets
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.errors import UserError
+
+
+class Lease(storage.Stored):
+    output: str
+    token: str
+    stop: bool = False
+    """Set by a driver that has no other way to ask its ranks to save and exit."""
+
+    @classmethod
+    def take(cls, output: str) -> "Lease":
+        lease = cls(output=output, token=secrets.token_hex(4))
+        storage.save(lease._uri, lease)
+        return lease
+
+    @property
+    def _uri(self) -> str:
+        return storage.join(self.output, "lease.json")
+
+    def check(self) -> bool:
+        """Raises if another job has taken over. Says whether this one was asked to stop."""
+        stored = storage.load(self._uri, Lease)
+        if stored is None or stored.token != self.token:
+            raise UserError(f"Another job has taken over {self.output}, so this one has stopped.")
+        return stored.stop
+
+    def ask_to_stop(self) -> None:
+        self.check()
+        storage.save(self._uri, self.model_copy(update={"stop": True}))

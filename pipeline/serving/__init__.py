@@ -1,0 +1,1 @@
+"""Bundles, the scorer and HTTP. No torch, TorchRec or Ray."""

@@ -1,0 +1,17 @@
+"""Ranks, sharding, optimizers, the loop and checkpoints."""
+
+import logging
+import os
+import warnings
+
+# Read when torch is imported. By default OpenMP's idle threads spin for milliseconds, which
+# starves the thread that they wait for whenever the reader or another program wants a core.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+# Warnings that TorchRec gives on every run, and that no user can act on.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+for _logger, _words in {
+    "torchrec.distributed.planner.types": "TopologyFactory",
+    "torch.fx._symbolic_trace": "is_fx_tracing",
+}.items():
+    logging.getLogger(_logger).addFilter(lambda r, words=_words: words not in str(r.msg))  # type: ignore[misc]

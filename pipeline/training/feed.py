@@ -1,0 +1,62 @@
+"""A job's splits as batches for this rank."""
+
+from collections.abc import Generator
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from clickrank.models.layout import Layout
+from clickrank.models.tables import field_keys
+from clickrank.pipeline.data import id_map
+from clickrank.pipeline.data.fitted import slots_uri
+from clickrank.pipeline.data.lookup import Lookup
+from clickrank.pipeline.data.reader import Reader, prefetched
+from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.job import Job
+from clickrank.pipeline.training.batch import Batch
+from clickrank.pipeline.training.ranks import Ranks
+
+FEWEST_SCORED_AT_ONCE = 2048
+
+
+class Feed:
+    def __init__(self, job: Job, layout: Layout, ranks: Ranks) -> None:
+        self._config, self._ranks, self._keys = job.config, ranks, field_keys(layout)
+        self._lookup = Lookup(job.fitted, layout, _shared_slots(job, ranks))
+        settings = job.config.train
+        self.train = self._reader(job.splits.train, settings.batch_size or 1, settings.seed)
+
+    def in_order(self, split: Split) -> Reader:
+        count = self._ranks.count
+        local = min(max(self.train.local_size, FEWEST_SCORED_AT_ONCE), -(-split.rows // count))
+        return self._reader(split, max(local, 1) * count, None)
+
+    def _reader(self, split: Split, size: int, seed: int | None) -> Reader:
+        ranks, weighted = self._ranks, bool(self._config.data.weight)
+        return Reader(split, self._lookup, size, ranks.rank, ranks.count, seed, weighted)
+
+    def batches(
+        self, reader: Reader, epoch: int = 0, first_step: int = 0
+    ) -> Generator[Batch, None, None]:
+        pin = self._ranks.device.type == "cuda"
+
+        def made() -> Generator[Batch, None, None]:
+            if pin:
+                torch.cuda.set_device(self._ranks.device)  # a new thread starts on GPU 0
+            for step, arrays in enumerate(reader.epoch(epoch, first_step), first_step):
+                yield Batch.of(arrays, self._keys, reader.is_padded(step), pin)
+
+        return prefetched(made())
+
+
+def _shared_slots(job: Job, ranks: Ranks) -> np.ndarray:
+    """One rank a node fetches and checks the id map; all map the same file."""
+    uri, leader = slots_uri(job.fitted_in, job.fitted.key), ranks.node_leader()
+    with ExitStack() as exits:
+        path = exits.enter_context(id_map.on_disk(uri)) if ranks.rank == leader else ""
+        slots = id_map.open_slots(ranks.gather(path)[leader], job.fitted.slots)
+        if path:
+            job.fitted.verify(slots, uri)
+        ranks.gather(None)
+    return slots

@@ -1,0 +1,108 @@
+"""Starts the ranks: under torchrun, on a Ray cluster, or on this machine."""
+
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from clickrank.pipeline import cluster
+from clickrank.pipeline.config.train import TrainSettings
+from clickrank.pipeline.errors import Failure
+from clickrank.pipeline.job import Job
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def launch(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
+    """The metrics, or None on all of torchrun's ranks but the first."""
+    if under_torchrun():
+        return _join_torchrun(settings, make_job)
+    job = make_job()
+    if cluster.address():
+        from clickrank.pipeline.training.ray_train import run_on_cluster
+
+        return run_on_cluster(job)
+    import torch
+
+    from clickrank.pipeline.training.ranks import device_type
+
+    gpus = torch.cuda.device_count() if device_type(settings) == "cuda" else 0
+    count = settings.workers or gpus or 1
+    with patch.dict(os.environ, LOOPBACK), tempfile.TemporaryDirectory() as folder:
+        # A file is the meeting place, since torch's TCP store listens on every interface.
+        meeting = os.path.join(folder, "ranks")
+        return _spawn(job, count, meeting) if count > 1 else _run_local(0, job, 1, meeting)
+
+
+def _join_torchrun(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
+    from clickrank.pipeline.training.ranks import joined
+    from clickrank.pipeline.training.session import run
+
+    local_count = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    if local_count == int(os.environ["WORLD_SIZE"]):
+        os.environ.update(LOOPBACK | os.environ)
+    with joined(settings, int(os.getenv("LOCAL_RANK", "0")), local_count) as ranks:
+        return run(ranks.from_first(make_job), ranks)
+
+
+def _run_local(rank: int, job: Job, count: int, meeting: str) -> dict[str, Any] | None:
+    import torch
+
+    from clickrank.pipeline.training.ranks import joined
+    from clickrank.pipeline.training.session import run
+
+    if count > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, cluster.cores() // count))
+    rendezvous = {"init_method": f"file://{meeting}", "rank": rank, "world_size": count}
+    with joined(job.config.train, rank, count, **rendezvous) as ranks:
+        return run(job, ranks)
+
+
+def _child(rank: int, job: Job, count: int, meeting: str, outcomes: Any) -> None:
+    try:
+        metrics = _run_local(rank, job, count, meeting)
+    except Failure as error:
+        outcomes.put(error)
+        os._exit(error.exit_status)  # torch's teardown would wait for the other ranks
+    if rank == 0:
+        outcomes.put(metrics)
+
+
+def _spawn(job: Job, count: int, meeting: str) -> dict[str, Any]:
+    import torch.multiprocessing as mp
+
+    from clickrank.pipeline.training.ranks import LostRank, stopping_on_signal
+
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    outcomes, received = mp.get_context("spawn").SimpleQueue(), []
+    children = mp.start_processes(_child, (job, count, meeting, outcomes), count, join=False)
+
+    def forward_signal() -> None:
+        for process in children.processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGTERM)
+
+    ended, died = False, None
+    with stopping_on_signal(forward_signal):
+        while not ended:
+            try:
+                ended = children.join(timeout=0.2, grace_period=2)
+            except mp.ProcessExitedException as error:
+                ended, died = True, error
+            while not outcomes.empty():
+                received.append(outcomes.get())
+    if died is None:
+        return received[0]
+    causes = [e for e in received if isinstance(e, Failure) and not isinstance(e, LostRank)]
+    raise (
+        causes[0]
+        if causes
+        else Failure(f"A rank has died or is stuck ({died}). Rerun to continue.")
+    )

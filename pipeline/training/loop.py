@@ -1,0 +1,164 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+
+import torch
+
+from clickrank.pipeline import progress
+from clickrank.pipeline.checkpoint_index import Trained, Validation
+from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.errors import Interrupted
+from clickrank.pipeline.evaluation.live import Scalars
+from clickrank.pipeline.lease import Lease
+from clickrank.pipeline.training.batch import Batch
+from clickrank.pipeline.training.checkpointer import Checkpointer
+from clickrank.pipeline.training.dcp import NotFinite
+from clickrank.pipeline.training.feed import Feed
+from clickrank.pipeline.training.model import Model
+from clickrank.pipeline.training.optimizers import schedule
+from clickrank.pipeline.training.scoring import validate
+
+STEPS_BETWEEN_SYNCS = 20
+"""Only this often does the host wait for the device, to read the loss and agree on what is due."""
+UNTIMED_STEPS = 5
+CHECKPOINT_EVERY_SECONDS = 300
+LEASE_CHECK_SECONDS = 3
+MOST_LOSSES_KEPT = 1000
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        feed: Feed,
+        checkpointer: Checkpointer,
+        trained: Trained,
+        valid: Split,
+        lease: Lease,
+    ) -> None:
+        self._model, self._feed, self._checkpointer = model, feed, checkpointer
+        self._trained, self._valid, self._lease = trained, valid, lease
+        self._ranks, self._settings, self._at = model.ranks, model.config.train, trained.progress
+        self._planned = feed.train.steps * (self._settings.epochs or 1)
+        self._scalars = Scalars(model.config.output if model.ranks.first else None)
+        self._loss, self._rows = torch.zeros((), device=model.ranks.device), 0
+        self._first_step = self._at.step
+        self._saved_at = self._lease_seen = self._clock = time.perf_counter()
+
+    @property
+    def _finished(self) -> bool:
+        patience = self._settings.patience or math.inf
+        return self._at.step >= self._planned or self._at.since_best >= patience
+
+    def run(self) -> None:
+        at, reader, every = self._at, self._feed.train, self._settings.validate_every or math.inf
+        with closing(self._scalars), progress.bar("Training", self._planned) as self._update:
+            while not self._finished:
+                epoch, first = divmod(at.step, reader.steps)
+                with closing(self._feed.batches(reader, epoch, first)) as batches:
+                    while at.step < (end := (epoch + 1) * reader.steps) and not self._finished:
+                        steps = int(min(end - at.step, every - at.step % every))
+                        self._train(islice(batches, steps), at.step + steps)
+        with self._timed("checkpoints"):
+            self._checkpointer.wait()
+
+    def _train(self, batches: Iterator[Batch], last: int) -> None:
+        """Runs the pipeline dry, so that validation finds no training batch queued in it."""
+        at, settings, model = self._at, self._settings, self._model
+        model.set_mode(training=True)
+        while at.step < last:
+            model.optimizers.scale_rates(at.rate_scale * schedule(settings, at.step, self._planned))
+            self._seed_dropout()
+            output = model.step(batches)
+            self._loss += output.loss
+            self._rows += output.batch.rows
+            at.step += 1
+            due = bool(settings.checkpoint_every and at.step % settings.checkpoint_every == 0)
+            warmed_up = at.step - self._first_step == UNTIMED_STEPS
+            if due or warmed_up or at.step == last or at.step % STEPS_BETWEEN_SYNCS == 0:
+                self._sync(due, may_validate=at.step == last)
+
+    def _seed_dropout(self) -> None:
+        """From the step alone, so that a resumed run draws what an unbroken one would."""
+        seed = hash((self._settings.seed, self._ranks.rank, self._at.step)) % 2**32
+        torch.default_generator.manual_seed(seed)
+        if self._ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _sync(self, save: bool, may_validate: bool) -> None:
+        at, every = self._at, self._settings.validate_every or self._planned
+        overdue = time.perf_counter() - self._saved_at > CHECKPOINT_EVERY_SECONDS
+        overdue &= not self._settings.checkpoint_every
+        mine = [
+            self._loss.item(),
+            self._rows,
+            self._must_stop(),
+            overdue,
+            self._checkpointer.failed,
+        ]
+        loss, rows, stop, overdue, failed = self._ranks.sum(mine).tolist()
+        self._loss, self._rows = self._loss.zero_(), 0
+        if failed:
+            self._checkpointer.wait()
+        if not math.isfinite(loss):
+            raise NotFinite(f"By step {at.step}, the loss")
+        self._record(loss / rows, int(rows))
+        name = self._checkpointer.next_name(at.step)
+        if may_validate and (at.step % every == 0 or at.step == self._planned) and self._valid.rows:
+            with self._timed("validation"):
+                save |= self._validate(name)
+        if save or stop or overdue or self._finished:
+            with self._timed("checkpoints"):
+                self._checkpointer.save(name, self._trained, self._lease, wait=bool(stop))
+            self._saved_at = time.perf_counter()
+        if stop:
+            raise Interrupted(f"Stopped and saved at step {at.step}. Rerun to continue.")
+
+    def _must_stop(self) -> bool:
+        if self._ranks.first and time.perf_counter() - self._lease_seen > LEASE_CHECK_SECONDS:
+            self._lease_seen = time.perf_counter()
+            self._ranks.stop_asked |= self._lease.check()
+        return self._ranks.stop_asked
+
+    def _record(self, loss: float, rows: int) -> None:
+        at, seconds = self._at, self._lap("training")
+        if at.step - self._first_step > UNTIMED_STEPS or self._planned <= UNTIMED_STEPS:
+            at.timed_rows, at.timed_seconds = at.timed_rows + rows, at.timed_seconds + seconds
+        if not at.losses or at.step - at.losses[-1][0] >= self._planned / MOST_LOSSES_KEPT:
+            at.losses.append((at.step, loss))
+        self._scalars.add(at.step, {"train/loss": loss, "train/rows_per_second": rows / seconds})
+        self._update(at.step, f"step {at.step:,}, loss {loss:.4f}, {rows / seconds:,.0f} rows/s")
+
+    def _validate(self, checkpoint: str) -> bool:
+        """Says whether this is the best model so far."""
+        at, tally = self._at, validate(self._model, self._feed, self._valid)
+        result = Validation(step=at.step, auc=tally.auc(), logloss=tally.logloss())
+        at.validations.append(result)
+        by_auc = self._settings.monitor == "auc" and result.auc is not None
+        cost = (lambda v: -(v.auc or 0)) if by_auc else (lambda v: v.logloss or 0)
+        if is_best := at.best is None or cost(result) < cost(at.best):
+            at.best, at.since_best = result.model_copy(update={"checkpoint": checkpoint}), 0
+        else:
+            at.since_best += 1
+            at.rate_scale *= self._settings.plateau_factor or 1
+        self._scalars.add(at.step, {"valid/auc": result.auc, "valid/logloss": result.logloss})
+        auc = "none" if result.auc is None else f"{result.auc:.5f}"
+        place = f"Epoch {at.step / self._feed.train.steps:.3g}, step {at.step:,}"
+        progress.say(f"{place}: valid AUC {auc}, logloss {result.logloss or 0:.5f}{' *' * is_best}")
+        return is_best
+
+    def _lap(self, activity: str) -> float:
+        seconds, self._clock = (now := time.perf_counter()) - self._clock, now
+        self._at.seconds[activity] = self._at.seconds.get(activity, 0) + seconds
+        return seconds
+
+    @contextmanager
+    def _timed(self, activity: str) -> Iterator[None]:
+        yield
+        seconds = self._lap(activity)
+        if activity == "checkpoints" and not self._finished:
+            self._at.timed_seconds += seconds  # a stall is part of training; evaluation is not

@@ -1,0 +1,139 @@
+"""The sharded model with its optimizers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+from clickrank.models.layers import BatchNorm
+from clickrank.models.layout import Layout
+from clickrank.models.tables import build_tables, strips_of
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.training import sharding
+from clickrank.pipeline.training.assembly import build_network
+from clickrank.pipeline.training.batch import Batch
+from clickrank.pipeline.training.objective import Objective, Output, Ranker
+from clickrank.pipeline.training.optimizers import Optimizers
+from clickrank.pipeline.training.ranks import Ranks, sum_over_ranks
+from clickrank.pipeline.training.state import (
+    Held,
+    State,
+    adagrad_key,
+    boxes_of,
+    initialise,
+    weight_key,
+)
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN also claims bf16 where it only emulates it, and can be held below what the CPU has.
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class Model:
+    def __init__(self, config: Config, layout: Layout, train: Split, ranks: Ranks) -> None:
+        self.config, self.layout, self.ranks = config, layout, ranks
+        settings, device = config.train, ranks.device
+        odds = train.clicked_weight / (train.weight - train.clicked_weight)
+        base_logit = math.log(odds * config.data.keep_negatives)
+        self.network = build_network(config.model, layout, settings.seed, base_logit).to(device)
+        for module in self.network.modules():
+            if isinstance(module, BatchNorm) and ranks.count > 1:
+                module.sum_over_ranks = sum_over_ranks
+        mean_weight = train.weight / train.rows
+        self.objective = Objective(self.network, layout, config, mean_weight, ranks.count)
+        self.bf16 = uses_bf16(settings.precision, device)
+
+        topology = sharding.topology_here(device, ranks.count, ranks.local_count)
+        plan = ranks.from_first(lambda: sharding.make_plan(config, layout, topology))
+        self.placements = sharding.placements(plan, layout)
+        half = config.sharding.table_precision == "fp16"
+        ranker = Ranker(build_tables(layout, ranks.count, half), self.objective)
+        self.sharded = DistributedModelParallel(
+            ranker,
+            device=device,
+            plan=plan,
+            sharders=[sharding.Sharder(settings.embedding_learning_rate or 0)],
+            init_data_parallel=ranks.count > 1,
+            init_parameters=False,
+            # The last batch takes another path through batch norm, and a user's head may branch.
+            data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
+        )
+        self._tables = ranker.tables
+        self._replicas = {
+            name: self._tables.embedding_bags[name].weight
+            for name, placed in plan.plan["tables"].items()
+            if placed.sharding_type == sharding.REPLICATED
+        }
+        self.optimizers = Optimizers(
+            self.network, self._tables.fused_optimizer, list(self._replicas.values()), settings
+        )
+        self._pipeline = TrainPipelineSparseDist(self.sharded, self.optimizers, device)
+
+    def initialise(self) -> None:
+        state, settings = self.state(), self.config.train
+        accumulator = (settings.initial_accumulator or 0) / (settings.batch_size or 1) ** 2
+        for table in self.layout.tables:
+            for box in state[weight_key(table.name)].boxes:
+                initialise(box, table, self.config.model.init_std or 0, settings.seed)
+            for box in state[adagrad_key(table.name)].boxes:
+                box.values.fill_(accumulator)
+        self.loaded()
+
+    def set_mode(self, training: bool, exact: bool = False) -> None:
+        """With `exact`, all is in fp32, as it is in an exported model."""
+        self.sharded.train(training)
+        self.objective.bf16 = self.bf16 and not exact
+        if self.ranks.device.type == "cuda":
+            fast = self.config.train.precision != "fp32" and not exact
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if fast else "ieee"
+
+    def step(self, batches: Iterator[Batch]) -> Output:
+        """Takes the next batch. The pipeline reads ahead, so use up each iterator in turn."""
+        output = self._pipeline.progress(batches)
+        if not self._pipeline._pipelined_modules:
+            raise RuntimeError("TorchRec did not pipeline the tables")
+        return output
+
+    def state(self, saving: bool = False) -> State:
+        """Views of the live tensors. Take them afresh each time: that flushes FBGEMM's cache."""
+        weights = self._tables.state_dict()
+        fused = self._tables.fused_optimizer.state_dict()["state"]
+        half = self.config.sharding.table_precision == "fp16"
+        state: State = {}
+        for strip in strips_of(self.layout):
+            table, name = self.layout.tables[strip.table], f"embedding_bags.{strip.name}.weight"
+            if strip.name in self._replicas:
+                sums = self.optimizers.replica_sums(self._replicas[strip.name])
+            else:
+                sums = fused.get(name, {}).get(f"{strip.name}.momentum1")
+            tensors: list[tuple[str, Any, torch.dtype]] = [
+                (weight_key(table.name), weights.get(name), torch.half if half else torch.float),
+                (adagrad_key(table.name), sums, torch.float),
+            ]
+            for key, tensor, dtype in tensors:
+                held = state.setdefault(key, Held((table.rows, table.width), [], dtype))
+                if tensor is not None:
+                    held.boxes.extend(
+                        boxes_of(tensor, table, strip.column, self.ranks.first or not saving)
+                    )
+        dense = {f"network/{key}": value for key, value in self.network.state_dict().items()}
+        for key, tensor in (dense | self.optimizers.head_state()).items():
+            held = Held.whole(tensor)
+            state[key] = held if self.ranks.first or not saving else held._replace(boxes=[])
+        return state
+
+    def loaded(self) -> None:
+        """Call after writing into `state()`: FBGEMM's cache may still hold the old rows."""
+        for lookup in self._tables._lookups:
+            getattr(lookup, "module", lookup).purge()

@@ -1,0 +1,72 @@
+"""Adam for the head and Adagrad for the tables, on one schedule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clickrank.pipeline.config.train import TrainSettings
+from clickrank.pipeline.training.sharding import ADAGRAD_EPS
+
+
+def schedule(settings: TrainSettings, step: int, planned_steps: int) -> float:
+    """The factor on both rates at a step, counted from 0."""
+    warmup = settings.warmup_steps or 0
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    start = max(warmup, (settings.decay_from or 0) * planned_steps)
+    done = max(step - start, 0) / max(planned_steps - start, 1)
+    decays = {"linear": 1 - done, "cosine": 0.5 * (1 + math.cos(math.pi * done))}
+    return decays.get(settings.decay or "none", 1.0)
+
+
+class Optimizers:
+    """Sharded tables are updated inside their backward pass; `step` does the rest."""
+
+    def __init__(
+        self, network: nn.Module, fused: Any, replicas: list[nn.Parameter], settings: TrainSettings
+    ) -> None:
+        self._settings, self._fused = settings, fused
+        self._head = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        matrices = [p for p in self._head.values() if p.dim() > 1]
+        others = [p for p in self._head.values() if p.dim() <= 1]
+        groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+        self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay or 0, fused=True)
+        for parameter in self._head.values():
+            # Made now, not at the first step, so that a checkpoint has somewhere to load into.
+            self._adam.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+        # The same rule as FBGEMM's, so that a table learns alike wherever it is placed.
+        self._adagrad = torch.optim.Adagrad([{"params": replicas}], eps=ADAGRAD_EPS)
+
+    def scale_rates(self, factor: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = (self._settings.learning_rate or 0) * factor
+        for group in (*self._adagrad.param_groups, *self._fused.param_groups):
+            group["lr"] = (self._settings.embedding_learning_rate or 0) * factor
+
+    def zero_grad(self) -> None:
+        self._adam.zero_grad()
+        self._adagrad.zero_grad()
+        self._fused.zero_grad()  # this is what hands the rate to FBGEMM
+
+    def step(self) -> None:
+        if self._settings.clip_norm:
+            nn.utils.clip_grad_norm_(self._head.values(), self._settings.clip_norm)
+        self._adam.step()
+        if self._adagrad.state:
+            self._adagrad.step()
+
+    def replica_sums(self, replica: nn.Parameter) -> Tensor:
+        return self._adagrad.state[replica]["sum"]
+
+    def head_state(self) -> dict[str, Tensor]:
+        return {
+            f"adam/{name}/{key}": tensor
+            for name, parameter in self._head.items()
+            for key, tensor in self._adam.state[parameter].items()
+        }

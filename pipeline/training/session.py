@@ -1,0 +1,63 @@
+"""What each rank does with a job: build the model, train it, and score the best."""
+
+import time
+from typing import Any
+
+from clickrank.pipeline import progress
+from clickrank.pipeline.checkpoint_index import Progress, Trained
+from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.evaluation.summary import summarize
+from clickrank.pipeline.job import Job
+from clickrank.pipeline.lease import Lease
+from clickrank.pipeline.training.assembly import lay_out
+from clickrank.pipeline.training.checkpointer import Checkpointer
+from clickrank.pipeline.training.feed import Feed
+from clickrank.pipeline.training.loop import Trainer
+from clickrank.pipeline.training.model import Model
+from clickrank.pipeline.training.ranks import Ranks, stopping_on_signal
+from clickrank.pipeline.training.scoring import scored
+
+
+def run(job: Job, ranks: Ranks) -> dict[str, Any] | None:
+    """The metrics, on the first rank."""
+    layout = lay_out(job.config.model, job.fitted, job.splits.train.rows)
+    model = Model(job.config, layout, job.splits.train, ranks)
+    feed, checkpointer = Feed(job, layout, ranks), Checkpointer(model, job.config.output)
+    if job.lease:
+        with stopping_on_signal(lambda: setattr(ranks, "stop_asked", True)):
+            _train(job, job.lease, model, feed, checkpointer)
+    started = time.perf_counter()
+    best = ranks.from_first(checkpointer.stored.best)
+    if best.name != checkpointer.holds:
+        checkpointer.load(best)
+    written = {}
+    for name, split in (("valid", job.splits.valid), ("test", job.splits.test)):
+        reader = feed.in_order(split)
+        logits = (rows[0] for rows in scored(model, feed, reader, f"Scoring {name}", exact=True))
+        mine = scores.write(job.config, split, reader.lanes()[ranks.rank][1], logits)
+        written[name] = [file for files in ranks.gather(mine) for file in files]
+    return summarize(job, best, written, time.perf_counter() - started) if ranks.first else None
+
+
+def _train(job: Job, lease: Lease, model: Model, feed: Feed, checkpointer: Checkpointer) -> None:
+    resumed = checkpointer.resume()
+    if resumed:
+        progress.say(f"Continuing from step {resumed.trained.progress.step:,}")
+    else:
+        model.initialise()
+    trained = Trained(
+        config=job.config,
+        chosen=job.chosen,
+        fitted=job.fitted.key,
+        train_identity=job.splits.train.identity,
+        valid_identity=job.splits.valid.identity,
+        layout=model.layout,
+        placements=model.placements,
+        progress=resumed.trained.progress if resumed else Progress(),
+    )
+    ranks = model.ranks
+    progress.say(
+        f"Training {job.config.model.name} on {job.splits.train.rows:,} rows: "
+        f"{ranks.count} x {ranks.device.type}, {'bf16' if model.bf16 else 'fp32'}"
+    )
+    Trainer(model, feed, checkpointer, trained, job.splits.valid, lease).run()

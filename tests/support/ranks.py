@@ -1,0 +1,61 @@
+"""Real ranks, joined by gloo, that stay up between tests."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+from clickrank.pipeline.errors import Failure
+from clickrank.pipeline.job import for_evaluation, for_training
+
+
+def _serve(rank, count, meeting, pipe):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch.distributed as dist
+
+    from clickrank.pipeline.training.ranks import joined
+    from clickrank.pipeline.training.session import run
+
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=count)
+    while job := pipe.recv():
+        try:
+            with joined(job.config.train, rank, count) as ranks:
+                pipe.send(run(job, ranks))
+        except Failure as error:
+            pipe.send(error)
+        except Exception:
+            pipe.send(RuntimeError(traceback.format_exc()))
+
+
+class RankPool:
+    def __init__(self, count):
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            arguments = (rank, count, f"{self._folder.name}/ranks", theirs)
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+
+    def train(self, config):
+        return self._run(for_training(config))
+
+    def evaluate(self, config):
+        return self._run(for_evaluation(config))
+
+    def _run(self, job):
+        for pipe in self._pipes:
+            pipe.send(job)
+        results = [p.recv() if p.poll(180) else TimeoutError("a rank hangs") for p in self._pipes]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results[0]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
