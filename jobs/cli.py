@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,6 +23,12 @@ ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file."
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")
 ]
+Formats = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="How the log is written: data.encoding=cp1252."),
+]
+Log = Annotated[str, typer.Argument(metavar="LOG", help="A file, glob, folder or URI.")]
+BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder, URI or pointer.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard the output's checkpoints.")]
 
 
@@ -35,6 +41,32 @@ def demo(
     from clickrank.jobs import demo
 
     demo.main(output, overrides or [])
+
+
+@app.command()
+def init(
+    log: Log,
+    label: Annotated[str, typer.Option(help="The click column; with no header, its number.")],
+    overrides: Formats = None,
+    to: Annotated[str, typer.Option(help="The config to write.")] = "run.yaml",
+    force: Annotated[bool, typer.Option("--force", help="Overwrite it.")] = False,
+) -> None:
+    """Draft a config from a sample of a log."""
+    from clickrank.jobs import init
+
+    init.main(log, label, to, overrides or [], force)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(help="A config, a run's output, prepared data or a log.")],
+    overrides: Overrides = None,
+    label: Annotated[str | None, typer.Option(help="The click column, for a log.")] = None,
+) -> None:
+    """Profile a log or prepared data, feature by feature."""
+    from clickrank.jobs import inspect
+
+    inspect.main(path, label, overrides or [])
 
 
 @app.command()
@@ -62,6 +94,125 @@ def evaluate(config: ConfigPath, overrides: Overrides = None) -> None:
     from clickrank.jobs import evaluate
 
     evaluate.main(config, overrides or [])
+
+
+@app.command()
+def plan(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nodes: Annotated[int, typer.Option(min=1, max=1024)] = 1,
+    gpus_per_node: Annotated[int, typer.Option(min=1, max=72)] = 8,
+    gpu_memory: Annotated[float, typer.Option(min=1, help="GB a GPU. An H100 has 80.")] = 80,
+    host_memory: Annotated[float, typer.Option(min=1, help="GB a node.")] = 1000,
+    ids: Annotated[
+        list[str] | None, typer.Option(metavar="TABLE=ROWS", help="Assume this size for a table.")
+    ] = None,
+) -> None:
+    """Show how the tables would be sharded on a GPU cluster. Needs no GPU."""
+    from clickrank.jobs import plan
+
+    plan.main(config, overrides or [], nodes, gpus_per_node, gpu_memory, host_memory, ids or [])
+
+
+@app.command()
+def export(
+    config: ConfigPath,
+    to: Annotated[str, typer.Option(metavar="BUNDLE", help="A folder or URI.")],
+    overrides: Overrides = None,
+    tables: Annotated[Literal["fp32", "fp16", "int8"], typer.Option()] = "fp32",
+) -> None:
+    """Write the best model as a bundle that scores raw rows."""
+    from clickrank.jobs import export
+
+    export.main(config, overrides or [], to, tables)
+
+
+@app.command()
+def predict(
+    bundle: BundlePath,
+    log: Log,
+    to: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
+    overrides: Formats = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy it over.")] = None,
+    max_bad_rows: Annotated[int, typer.Option(min=0, help="Leave this many unscored.")] = 0,
+) -> None:
+    """Score a log, in order, into the column `probability`."""
+    from clickrank.jobs import predict
+
+    predict.main(bundle, log, to, keep or [], max_bad_rows, overrides or [])
+
+
+@app.command()
+def serve(
+    bundle: BundlePath,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    max_rows: Annotated[int, typer.Option(min=1, help="In a request.")] = 10_000,
+    max_body_mb: Annotated[float, typer.Option(min=0.001)] = 16,
+    poll: Annotated[float, typer.Option(min=0.05, help="Seconds between looks at BUNDLE.")] = 2,
+    threads: Annotated[int | None, typer.Option(min=1, help="For one request's head.")] = None,
+) -> None:
+    """Serve /predict and /rank over HTTP, following changes to the bundle."""
+    from clickrank.jobs import serve
+
+    serve.main(bundle, host, port, max_rows, int(max_body_mb * 1e6), poll, threads)
+
+
+@app.command()
+def explain(
+    bundle: BundlePath,
+    log: Log,
+    overrides: Formats = None,
+    top: Annotated[int, typer.Option(min=1, help="Weights and pairs to show.")] = 15,
+    rows: Annotated[int, typer.Option(min=1, help="To sample from the log.")] = 20_000,
+) -> None:
+    """Show each feature's importance, and the largest weights, on a labelled log."""
+    from clickrank.jobs import explain
+
+    explain.main(bundle, log, top, rows, overrides or [])
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="Outputs or configs; the first is the base.")],
+    metric: Annotated[Literal["auc", "logloss"], typer.Option(help="Decides the verdict.")] = "auc",
+    split: Annotated[Literal["valid", "test"] | None, typer.Option()] = None,
+    level: Annotated[float, typer.Option(min=0.5, max=0.9999)] = 0.95,
+) -> None:
+    """Say whether runs differ by more than chance, overall and by slice."""
+    from clickrank.jobs import compare
+
+    compare.main(runs, metric, split, level)
+
+
+@app.command()
+def sweep(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Try models and settings on Ray Tune. By default, all seven models."""
+    from clickrank.jobs import sweep
+
+    sweep.main(config, overrides or [])
+
+
+@app.command()
+def daily(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    accept: Annotated[
+        list[str] | None, typer.Option(metavar="DAY", help="Take this day whatever the checks say.")
+    ] = None,
+) -> None:
+    """Check, train on and publish each new partition."""
+    from clickrank.jobs import daily
+
+    daily.main(config, overrides or [], accept or [])
+
+
+@app.command()
+def rollback(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Move `current` back one release, weights and all."""
+    from clickrank.jobs import rollback
+
+    rollback.main(config, overrides or [])
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.data.carve import Splits
 from clickrank.pipeline.evaluation.report import figure
 
 WIDTH_OFF_A_TERMINAL = 200
@@ -22,13 +23,23 @@ def print_table(
             title, justify="left" if index < text_columns else "right", overflow="fold"
         )
     for row in rows:
-        table.add_row(*(Text(_printable(c) if isinstance(c, str) else figure(c)) for c in row))
+        table.add_row(*(Text(printable(c) if isinstance(c, str) else figure(c)) for c in row))
     Console(width=None if Console().is_terminal else WIDTH_OFF_A_TERMINAL).print(table)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A log's values must not reach the terminal as control codes."""
     return text if text.isprintable() else repr(text)
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.2%}"
+
+
+def print_splits(splits: Splits) -> None:
+    named = {"train": splits.train, "valid": splits.valid, "test": splits.test}
+    rows = ([n, s.rows, s.clicks, percent(s.clicks / s.rows)] for n, s in named.items() if s.rows)
+    print_table(["", "rows", "clicks", "click rate"], rows)
 
 
 def print_metrics(metrics: dict[str, Any] | None, output: str) -> None:

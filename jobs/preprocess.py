@@ -1,4 +1,4 @@
-from clickrank.jobs.display import print_table
+from clickrank.jobs.display import print_splits
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import load_config
 from clickrank.pipeline.job import preprocess
@@ -7,5 +7,4 @@ from clickrank.pipeline.job import preprocess
 def main(path: str, overrides: list[str]) -> None:
     with Cluster() as cluster:
         splits = preprocess(load_config(path, overrides), cluster).splits
-    named = {"train": splits.train, "valid": splits.valid, "test": splits.test}
-    print_table(["", "rows", "clicks"], ([n, s.rows, s.clicks] for n, s in named.items()))
+    print_splits(splits)

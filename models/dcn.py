@@ -13,15 +13,20 @@ class VectorCross(nn.Module):
     and the [batch, width] input is passed over twice however deep the network is.
     """
 
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, normalized_next: bool) -> None:
         super().__init__()
+        self.normalized_next = normalized_next
         self.weight = nn.Parameter(torch.randn(layers, width) * width**-0.5)
         self.bias = nn.Parameter(torch.zeros(layers, width))
 
     def forward(self, x0: Tensor) -> Tensor:
         dots = nn.functional.linear(x0, self.weight).to(self.weight.dtype)
         multiple, shift = torch.ones_like(x0[:, 0], dtype=dots.dtype), self.bias.sum(0) * 0
-        for dot, weight, bias in zip(dots.unbind(1), self.weight, self.bias, strict=True):
+        biases = list(self.bias)
+        if self.normalized_next:
+            # Batch norm cancels the last bias, so its gradient is only rounding noise.
+            biases[-1:] = [bias.detach() for bias in biases[-1:]]
+        for dot, weight, bias in zip(dots.unbind(1), self.weight, biases, strict=True):
             multiple = multiple * (1 + dot) + (shift * weight).sum()
             shift = shift + bias
         return torch.addcmul(shift.to(x0.dtype), x0, multiple[:, None].to(x0.dtype))
@@ -40,7 +45,8 @@ class DCN(Head):
 
     @staticmethod
     def cross_network(width: int, settings: ModelSettings) -> nn.Module:
-        return VectorCross(width, settings.cross_layers)
+        normalized = settings.structure == "stacked" and bool(settings.batch_norm and settings.mlp)
+        return VectorCross(width, settings.cross_layers, normalized)
 
     @classmethod
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:

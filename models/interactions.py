@@ -15,7 +15,7 @@ class _PairwiseDots(torch.autograd.Function):
         return 0.5 * (total.square().sum(1) - squares)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         vectors, total = ctx.saved_tensors
         return (total[:, None] - vectors).mul_(grad[:, None, None])
 
@@ -34,7 +34,7 @@ class _FieldAwareDots(torch.autograd.Function):
         return 0.5 * (vectors * partners).flatten(1).sum(1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return ctx.saved_tensors[0] * grad[:, None, None, None]
 
 

@@ -50,7 +50,7 @@ class BatchNorm(nn.BatchNorm1d):
         variance = total((centered.square() * mask).sum(0)) / count
         with torch.no_grad():
             # A last batch of a few rows must not undo what full ones have measured.
-            momentum = self.momentum * torch.where(count > 0.5 * places, 1, 0) * (count > 1)
+            momentum = ((count > 0.5 * places) & (count > 1)).to(mean.dtype) * (self.momentum or 0)
             self.running_mean.lerp_(mean, momentum)  # type: ignore[union-attr]
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)  # type: ignore[union-attr]
             self.num_batches_tracked.add_(1)  # type: ignore[union-attr]

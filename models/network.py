@@ -42,7 +42,7 @@ class _Unpack(torch.autograd.Function):
         return vectors[0], linear
 
     @staticmethod
-    def backward(ctx: Any, d_vectors: Tensor, d_linear: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, d_vectors: Tensor, d_linear: Tensor) -> tuple[Tensor, None, None]:
         (pooled,), penalty = ctx.saved_tensors, ctx.penalty
         grad, column = torch.empty_like(pooled), 0
         for run in ctx.runs:

@@ -5,6 +5,7 @@ import secrets
 import site
 import socket
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 
 # Starting Ray takes about as long as one process needs for this much input.
 WORTH_RAY_BYTES = 256 << 20
+TASKS_AHEAD_A_CORE = 8
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -37,7 +39,7 @@ class Cluster:
     def __init__(self) -> None:
         self._exits = ExitStack()
         self._ray: Any = None
-        self._home: str | None = None
+        self.home: str | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,8 +56,13 @@ class Cluster:
         if self._ray is not None:
             return
         if not address():
-            self._home = str(Path.home())
+            self.home = str(Path.home())
         self._ray = self._exits.enter_context(connected())
+        self._task = self._ray.remote(call_at_home)
+
+    @property
+    def started(self) -> bool:
+        return self._ray is not None
 
     def share(self, value: Any) -> Any:
         """A handle that tasks receive as `value`, sent to each node once."""
@@ -65,7 +72,7 @@ class Cluster:
         """A handle to the result, or a list of handles for a function that returns several."""
         if self._ray is None:
             return function(*args)
-        return self._task.options(num_returns=results).remote(self._home, function, *args)
+        return self._task.options(num_returns=results).remote(self.home, function, *args)
 
     def get(self, handle: Any) -> Any:
         if self._ray is None:
@@ -82,20 +89,22 @@ class Cluster:
     def map(
         self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]
     ) -> Iterator[Result]:
-        """The results in order."""
-        if self._ray is None:
-            return (function(*args) for args in calls)
-        handles = [self.submit(function, *args) for args in calls]
-        return (self.get(handle) for handle in handles)
+        """The results in order. Only so many wait to be taken, which bounds their memory."""
+        waiting: deque[Any] = deque()
+        ahead = (
+            int(TASKS_AHEAD_A_CORE * self._ray.cluster_resources().get("CPU", 1))
+            if self._ray
+            else 0
+        )
+        for args in calls:
+            waiting.append(self.submit(function, *args))
+            if len(waiting) > ahead:
+                yield self.get(waiting.popleft())
+        while waiting:
+            yield self.get(waiting.popleft())
 
-    @property
-    def _task(self) -> Any:
-        if not hasattr(self, "_remote"):
-            self._remote = self._ray.remote(_call)
-        return self._remote
 
-
-def _call(home: str | None, function: Callable[..., Result], *args: Any) -> Result:
+def call_at_home(home: str | None, function: Callable[..., Result], *args: Any) -> Result:
     if home:
         os.environ["HOME"] = home  # where the user's credentials are
     return function(*args)

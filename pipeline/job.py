@@ -1,6 +1,7 @@
 """Turns a config into a job for the ranks: data prepared, defaults chosen, the id map fitted."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Any
@@ -23,13 +24,16 @@ from clickrank.pipeline.lease import Lease
 MAY_CHANGE = [
     "output",
     *(f"data.{key}" for key in FileFormat.model_fields),
-    *(f"data.{key}" for key in ("train", "valid", "test", "prepared", "max_bad_rows")),
+    *(f"data.{key}" for key in ("train", "valid", "test", "max_bad_rows")),
     *(f"train.{key}" for key in ("workers", "device", "precision", "timeout", "restarts")),
     "train.*checkpoint*",
     "sharding.tables*",
     "evaluation.*",
+    "daily.*",
+    "sweep.*",
 ]
 MAY_EXTEND = ["train.epochs", "train.patience"]
+RESTART = "Set another output, or add --restart to discard it."
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,6 @@ class Job:
     chosen: dict[str, Any]
     splits: Splits
     fitted: Fitted
-    fitted_in: str
     seconds: float = 0
     """How long it took to make."""
     lease: Lease | None = None
@@ -52,9 +55,8 @@ def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None)
     started, logs = time.perf_counter(), find_logs(config)
     config = with_declared_lists(config, logs["train"][0])
     if trained:
-        config = defaults.filled(config, trained.chosen)
-        _check_same_settings(config, trained)
-    folder = fitted_folder(config.output)
+        config = as_trained(config, trained)
+    folder = fitted_folder(config)
     splits = carve(
         config.data, prepare(config, logs, cluster), prepared_folder(config), folder, cluster
     )
@@ -62,7 +64,7 @@ def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None)
         _check_same_rows(config, splits, trained)
     config, chosen = with_defaults(config, splits.train.rows, splits.train.clicks)
     fitted = fit(config.features, splits.train, folder, cluster)
-    return Job(config, chosen, splits, fitted, folder, time.perf_counter() - started)
+    return Job(config, chosen, splits, fitted, time.perf_counter() - started)
 
 
 def with_defaults(config: Config, rows: int, clicks: int) -> tuple[Config, dict[str, Any]]:
@@ -96,14 +98,14 @@ def for_evaluation(config: Config) -> Job:
     trained = Checkpoints(config.output).latest().trained
     free = {key: value for key, value in flatten(config.model_dump()) if _matches(key, MAY_CHANGE)}
     config = changed(trained.config, free)
-    logs, folder = find_logs(config), fitted_folder(config.output)
+    logs, folder = find_logs(config), fitted_folder(config)
     with Cluster() as cluster:
         manifest = prepare(config, logs, cluster)
         # Rows are carved as they were for training, whichever files are named now.
-        as_trained = config.data.model_copy(
+        as_carved = config.data.model_copy(
             update=trained.config.data.model_dump(include={"valid", "test"})
         )
-        splits = carve(as_trained, manifest, prepared_folder(config), folder, cluster)
+        splits = carve(as_carved, manifest, prepared_folder(config), folder, cluster)
     carved = (splits.valid.segments and not config.data.valid) or (
         splits.test.segments and not config.data.test
     )
@@ -112,30 +114,32 @@ def for_evaluation(config: Config) -> Job:
             f"data.train has changed since {config.output} was trained, so rows carved from it "
             "may have been trained on. Name files in data.valid and data.test."
         )
-    return Job(config, trained.chosen, splits, load_fitted(folder, trained.fitted), folder)
+    return Job(config, trained.chosen, splits, load_fitted(folder, trained.fitted))
 
 
 def _matches(key: str, patterns: list[str]) -> bool:
     return any(fnmatch(key, pattern) for pattern in patterns)
 
 
-def _refusal(config: Config, cause: str) -> UserError:
-    return UserError(
-        f"{config.output} holds a model trained with {cause}. "
-        "Set another output, or add --restart to discard it."
-    )
+def _refusal(config: Config, cause: str, remedy: str = RESTART) -> UserError:
+    return UserError(f"{config.output} holds a model trained with {cause}. {remedy}")
 
 
-def _check_same_settings(config: Config, trained: Trained) -> None:
+def as_trained(
+    config: Config, trained: Trained, free: Sequence[str] = (), remedy: str = RESTART
+) -> Config:
+    """The config with the defaults that were chosen before, unless it differs in what matters."""
+    config = defaults.filled(config, trained.chosen)
     old, new = (dict(flatten(c.model_dump(mode="json"))) for c in (trained.config, config))
     differences = [
         f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key) and not _matches(key, MAY_CHANGE + MAY_EXTEND)
+        if old.get(key) != new.get(key) and not _matches(key, [*MAY_CHANGE, *MAY_EXTEND, *free])
     ]
     if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
-        raise _refusal(config, f"other settings ({'; '.join(differences[:5])}{more})")
+        raise _refusal(config, f"other settings ({'; '.join(differences[:5])}{more})", remedy)
+    return config
 
 
 def _check_same_rows(config: Config, splits: Splits, trained: Trained) -> None:

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -72,12 +73,10 @@ def _s3(bucket: str) -> fs.S3FileSystem:
 
 @cache
 def _gcs() -> fs.GcsFileSystem:
-    from datetime import timedelta
-
     return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=30))
 
 
-def _locate(uri: str) -> tuple[fs.FileSystem, str]:
+def locate(uri: str) -> tuple[fs.FileSystem, str]:
     if not is_remote(uri):
         return fs.LocalFileSystem(), uri
     scheme, path = uri.split("://", 1)
@@ -100,14 +99,14 @@ def reporting(action: str, uri: str) -> Iterator[None]:
 def find(uri: str) -> Entry | None:
     """The file at `uri`; None for a folder or nothing."""
     with reporting("read", uri):
-        system, path = _locate(uri)
+        system, path = locate(uri)
         info = system.get_file_info(path)
     return Entry(uri, info.size, info.mtime_ns) if info.is_file else None
 
 
 def list_files(folder: str, recursive: bool = True) -> list[Entry]:
     with reporting("list", folder):
-        system, path = _locate(folder)
+        system, path = locate(folder)
         if not is_remote(folder) and not os.path.isdir(path):
             return []
         found = system.get_file_info(fs.FileSelector(path, True, recursive))
@@ -117,7 +116,7 @@ def list_files(folder: str, recursive: bool = True) -> list[Entry]:
 
 def open_file(uri: str) -> pa.NativeFile:
     """A seekable file. Call it, and read, under `reporting`."""
-    system, path = _locate(uri)
+    system, path = locate(uri)
     return system.open_input_file(path)
 
 
@@ -147,7 +146,7 @@ def write(uri: str, chunks: Iterable[Any]) -> None:
 
 
 def _upload(uri: str, chunks: Iterable[Any]) -> None:
-    system, path = _locate(uri)
+    system, path = locate(uri)
     stream = system.open_output_stream(path, compression=None)
     try:
         for chunk in chunks:
@@ -169,14 +168,14 @@ def stream(uri: str) -> Iterator[pa.Buffer]:
 
 def delete(uri: str) -> None:
     with reporting("delete", uri), suppress(FileNotFoundError):
-        system, path = _locate(uri)
+        system, path = locate(uri)
         system.delete_file(path)
 
 
 def delete_folder(uri: str) -> None:
     with reporting("delete", uri), suppress(FileNotFoundError):
         if is_remote(uri):
-            system, path = _locate(uri)
+            system, path = locate(uri)
             system.delete_dir(path)
         else:
             shutil.rmtree(uri)

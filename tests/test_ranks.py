@@ -96,7 +96,9 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_and_commits_nothing(ranks, tm
 
 def test_half_precision_tables_are_stored_so_and_learn(log, ranks, tmp_path):
     full = train(small(log, tmp_path / "full", train__epochs=3))
-    half = ranks(2).train(small(log, tmp_path / "half", train__epochs=3, sharding__table_precision="fp16"))
+    half = ranks(2).train(
+        small(log, tmp_path / "half", train__epochs=3, sharding__table_precision="fp16")
+    )
     assert half["test"]["auc"] == pytest.approx(full["test"]["auc"], abs=0.003)
     tensors = Checkpoints(str(tmp_path / "half")).latest().tensors
     assert tensors["tables/user/weight"].dtype == "float16"

@@ -31,10 +31,14 @@ def absolute_uri(uri: str) -> str:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
-Uri = Annotated[str, AfterValidator(absolute_uri)]
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Uri = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(absolute_uri)]
 Sources = Annotated[list[Uri], BeforeValidator(_listed), Field(min_length=1)]
 
 
@@ -55,6 +59,8 @@ class FileFormat(Settings):
     """The decimal mark. `auto` takes either, and refuses numbers that could be read both ways."""
     time_format: str | None = None
     """A strftime pattern, for times that are neither ISO 8601, spelled out, nor epoch numbers."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February. By default, the other cells must show it."""
     missing: list[str] = []
     """More spellings of a missing cell, such as `NA` in a column of ids."""
 

@@ -146,4 +146,4 @@ class FeatureSettings(Settings):
 
     @property
     def names(self) -> list[str]:
-        return [feature.name for feature in (*self.sparse, *self.dense, *self.crosses)]
+        return [f.name for f in (*self.sparse, *self.dense)] + [c.name for c in self.crosses]

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from clickrank.pipeline import storage
-from clickrank.pipeline.config.data import absolute_uri
+from clickrank.pipeline.config.data import FileFormat, absolute_uri
 from clickrank.pipeline.config.schema import Config
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 
@@ -17,7 +17,7 @@ from clickrank.pipeline.errors import UserError, excerpt, suggestion
 class _Loader(yaml.SafeLoader):
     """Keeps `on`, `no`, `007` and `2024-01-02` as text, since columns have such names."""
 
-    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+    yaml_implicit_resolvers: Any = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -41,6 +41,10 @@ for _tag, _pattern in {
 
 
 def load_config(path: str, overrides: Iterable[str] = ()) -> Config:
+    return parse_config(read_settings(path), dict(map(parse_override, overrides)), path)
+
+
+def read_settings(path: str) -> dict[str, Any]:
     try:
         settings = yaml.load(storage.read(checked_uri(path)).to_pybytes(), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -50,7 +54,7 @@ def load_config(path: str, overrides: Iterable[str] = ()) -> Config:
         raise UserError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must be a YAML mapping with output, data and features.")
-    return parse_config(settings, dict(map(parse_override, overrides)), path)
+    return settings
 
 
 def parse_config(
@@ -66,6 +70,20 @@ def parse_config(
         # A misspelt key also leaves a required one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(f"{origin}: {_describe(first)}") from None
+
+
+def with_overrides(written: FileFormat, overrides: Iterable[str]) -> FileFormat:
+    """For commands that take a log but no config."""
+    given = {key.removeprefix("data."): value for key, value in map(parse_override, overrides)}
+    for key in given.keys() - FileFormat.model_fields.keys():
+        hint = (
+            suggestion(key, FileFormat.model_fields) or " Only the file's format can be set here."
+        )
+        raise UserError(f"Unknown key data.{key}.{hint}")
+    try:
+        return FileFormat.model_validate(written.model_dump() | given)
+    except ValidationError as error:
+        raise UserError(f"data.{_describe(error.errors()[0])}") from None
 
 
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:

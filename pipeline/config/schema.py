@@ -1,10 +1,10 @@
 """The whole config, and the checks that span its sections."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from clickrank.models.settings import HEADS, ModelSettings, Settings
+from clickrank.models.settings import HEADS, ModelSettings, Settings, Share
 from clickrank.pipeline.config.data import DataSettings, Uri
 from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.train import ShardingSettings, TrainSettings
@@ -22,6 +22,38 @@ class EvaluationSettings(Settings):
     """Fit a slope and an intercept on validation rows, and keep them if they clearly help."""
 
 
+class DailySettings(Settings):
+    delay_minutes: NonNegativeFloat | None = None
+    """A partition with no `_SUCCESS` file is complete once its newest file is this old."""
+    holdout: Annotated[float, Field(gt=0, le=0.5)] = 0.1
+    """Share of each day's latest rows, up to a million, held out for the gate until tomorrow."""
+    epochs: PositiveInt = 1
+    """Passes over each day but the first."""
+    id_days: PositiveInt = 14
+    """Ids are counted over this many accepted days. One not seen in them gives up its row."""
+    baseline_days: PositiveInt = 7
+    """A new day is checked against this many accepted days."""
+    min_row_ratio: Share = 0.6
+    """Of the baseline's median row count. The upper limit is twice its inverse."""
+    max_click_odds_ratio: Annotated[float, Field(gt=1)] = 1.5
+    """How far the odds of a click may lie outside the baseline's range, beyond chance."""
+    max_drift: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of a feature's rows that may move, against the nearest baseline day."""
+    tolerance: NonNegativeFloat = 0.0
+    """How much worse, in AUC or logloss and beyond chance, a published model may be."""
+    keep_releases: PositiveInt = 7
+    """How many published days keep their weights, the current one included."""
+
+
+class SweepSettings(Settings):
+    models: list[str] = list(HEADS)
+    """The models to try."""
+    space: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Dotted keys, each with the values to try."""
+    trials: PositiveInt | None = None
+    """Try only this many combinations, drawn at random."""
+
+
 class Config(Settings):
     output: Uri
     """A folder, or an s3:// or gs:// URI. Holds all that the run writes."""
@@ -31,6 +63,8 @@ class Config(Settings):
     train: TrainSettings = TrainSettings()
     sharding: ShardingSettings = ShardingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    daily: DailySettings = DailySettings()
+    sweep: SweepSettings = SweepSettings()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,5 +1,7 @@
 """Decides which prepared rows are for training, validation and test, and counts them."""
 
+from typing import Any
+
 import numpy as np
 
 from clickrank.pipeline import storage
@@ -47,13 +49,14 @@ def carve(
     test = 0 if "test" in given else data.split.test
     if test is None:
         test = 0 if "valid" in given else default
+    rules: dict[SplitName, Rule | None]
     if not valid + test:
         rules = {"train": Rule(), "valid": None, "test": None}
     elif data.split.by == "time":
         rules = _by_time(sample_times(prepared, parts["train"], cluster), valid, test)
     else:
         rules = _by_fraction(len(blocks_of(prepared, [Segment(parts=parts["train"])])), valid, test)
-    splits = {}
+    splits: dict[str, Any] = {}
     for name, rule in rules.items():
         rule = Rule() if name in parts and name != "train" else rule
         segments = [Segment(parts=parts.get(name, parts["train"]), rule=rule)] if rule else []

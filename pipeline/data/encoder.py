@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from clickrank.pipeline import storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.config.features import DenseFeature, FeatureSettings, SparseFeature
+from clickrank.pipeline.config.features import Feature, FeatureSettings, SparseFeature
 from clickrank.pipeline.data.cells import ids, numbers, times
 from clickrank.pipeline.data.cells.common import Context
 from clickrank.pipeline.data.raw import Wanted
@@ -45,8 +45,8 @@ class Column(BaseModel):
         return bool(self.weights or self.weight_separator)
 
 
-def column_of(feature: DenseFeature | SparseFeature) -> Column:
-    if isinstance(feature, DenseFeature):
+def column_of(feature: Feature) -> Column:
+    if not isinstance(feature, SparseFeature):
         return Column(kind="number", source=feature.source)
     if feature.part:
         return Column(kind="date", source=feature.source)
@@ -136,9 +136,7 @@ def _encode_list(column: Column, frame: pl.DataFrame, context: Context) -> dict[
     text = ids.as_text(items, item_context)
     weights = None
     if column.weight_separator:
-        head = text.str.reverse().str.splitn(column.weight_separator[::-1], 2).struct.unnest()
-        weight, rest = (part.str.reverse().alias(cells.name) for part in head)
-        text, weights = rest.fill_null(weight), weight.set(rest.is_null(), None)
+        text, weights = ids.split_weights(text, column.weight_separator)
     elif column.weights is not None:
         weights = _aligned(frame[column.weights], column, lengths, rows, context)
     hashes = ids.hash_text(text, context)

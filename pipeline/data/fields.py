@@ -1,6 +1,6 @@
 """Prepared columns to a model's fields: bags of hashes, and scaled numbers."""
 
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,6 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from clickrank.pipeline.config.features import (
-    Cross,
     DenseFeature,
     FeatureSettings,
     SparseFeature,
@@ -16,6 +15,7 @@ from clickrank.pipeline.config.features import (
 )
 from clickrank.pipeline.data.cells import times
 from clickrank.pipeline.data.encoder import column_of, feature_columns, weights_name
+from clickrank.pipeline.data.kernels import helper
 from clickrank.pipeline.data.scaling import MOST_DEVIATIONS, Scaling, compress, raw_numbers
 from clickrank.pipeline.data.split import GOLDEN, mix
 
@@ -41,6 +41,7 @@ class IdField(NamedTuple):
     weighted: bool
 
 
+@helper
 def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The hash of an ordered pair of hashes."""
     return mix(first * GOLDEN + second)
@@ -103,16 +104,22 @@ class Fields(BaseModel):
 
     def bags(self, table: pa.Table) -> list[Bags]:
         """One for each of `ids`."""
+        made = self.named_bags(table)
+        return [made[field.name] for field in self.ids]
+
+    def named_bags(self, table: pa.Table) -> dict[str, Bags]:
+        """Also those of numbers that are only bucketed to be crossed."""
         names, features = self._column_names, self.features
-        crossed = {name for cross in features.crosses for name in cross.of}
+        factors = {name for cross in features.crosses for name in cross.of}
         made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
-            if feature.bucketed or feature.name in crossed:
+            if feature.bucketed or feature.name in factors:
                 codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
                 made[feature.name] = Bags(code_hashes(codes))
         for cross in features.crosses:
-            made[cross.name] = _cross([made[name] for name in cross.of], cross)
-        return [made[field.name] for field in self.ids]
+            product = partial(crossed, most=cross.max_length)
+            made[cross.name] = reduce(product, [made[name] for name in cross.of])
+        return made
 
 
 def id_fields(features: FeatureSettings) -> list[IdField]:
@@ -160,17 +167,20 @@ def _places(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def _cross(factors: list[Bags], cross: Cross) -> Bags:
-    def product(left: Bags, right: Bags) -> Bags:
-        if left.lengths is None and right.lengths is None:
-            return Bags(combine(left.hashes, right.hashes))
-        left_sizes, right_sizes = left.sizes(), right.sizes()
-        lengths = (left_sizes * right_sizes).clip(max=cross.max_length)
-        i, j = np.divmod(_places(lengths), np.repeat(right_sizes, lengths))
-        i += np.repeat(np.cumsum(left_sizes) - left_sizes, lengths)
-        j += np.repeat(np.cumsum(right_sizes) - right_sizes, lengths)
-        given = [b.weights[at] for b, at in ((left, i), (right, j)) if b.weights is not None]
-        weights = reduce(np.multiply, given) if given else None
-        return Bags(combine(left.hashes[i], right.hashes[j]), lengths, weights)
+def pairing(left: Bags, right: Bags, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's pairs of ids, as indexes into both sides; and how many each row has."""
+    left_sizes, right_sizes = left.sizes(), right.sizes()
+    lengths = (left_sizes * right_sizes).clip(max=most)
+    i, j = np.divmod(_places(lengths), np.repeat(right_sizes, lengths))
+    i += np.repeat(np.cumsum(left_sizes) - left_sizes, lengths)
+    j += np.repeat(np.cumsum(right_sizes) - right_sizes, lengths)
+    return i, j, lengths
 
-    return reduce(product, factors)
+
+def crossed(left: Bags, right: Bags, most: int) -> Bags:
+    if left.lengths is None and right.lengths is None:
+        return Bags(combine(left.hashes, right.hashes))
+    i, j, lengths = pairing(left, right, most)
+    given = [b.weights[at] for b, at in ((left, i), (right, j)) if b.weights is not None]
+    weights = reduce(np.multiply, given) if given else None
+    return Bags(combine(left.hashes[i], right.hashes[j]), lengths, weights)

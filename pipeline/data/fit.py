@@ -14,6 +14,7 @@ from clickrank.pipeline.data.counts import Counts
 from clickrank.pipeline.data.fields import Fields, id_fields
 from clickrank.pipeline.data.fitted import Fitted, fitted_uri, promotions_uri, slots_uri
 from clickrank.pipeline.data.id_map import SLOT, TableMap
+from clickrank.pipeline.data.lookup import own_rows
 from clickrank.pipeline.data.scaling import fit_scalings
 from clickrank.pipeline.data.split import Split
 from clickrank.pipeline.errors import UserError
@@ -78,7 +79,7 @@ def _fit_ids(
             tables[builder.name] = table = builder.describe(first_slot=written)
             for slots in id_map.slots_of(builder.entries(table), table.homes):
                 written += len(slots)
-                checksum.update(raw := slots.view(np.uint8))
+                checksum.update((raw := slots.view(np.uint8)).data)
                 yield raw
 
     storage.write(slots_uri(folder, key), all_slots())
@@ -124,8 +125,6 @@ class _TableBuilder:
             own = counts >= self.threshold
             rows = np.full(len(hashes), -1, np.int32)
             if self.known:
-                from clickrank.pipeline.data.lookup import own_rows  # numba is slow to import
-
                 rows = own_rows(hashes, *self.known)
             # What room is left goes to ids at the cut, and to those that have a row already.
             extra = np.flatnonzero(~own & ((counts == self.tie) | (rows >= 0)))[:room]

@@ -4,6 +4,7 @@ import numpy as np
 import xxhash
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.config import Config
 from clickrank.pipeline.data.fields import Fields
 from clickrank.pipeline.data.id_map import TableMap
 
@@ -18,12 +19,14 @@ class Fitted(storage.Stored):
     checksum: str
 
     def verify(self, slots: np.ndarray, uri: str) -> None:
-        if xxhash.xxh3_128_hexdigest(slots.view(np.uint8)) != self.checksum:
+        if xxhash.xxh3_128_hexdigest(slots.view(np.uint8).data) != self.checksum:
             raise storage.Damaged(f"The id map {uri} is damaged: its checksum is wrong.")
 
 
-def fitted_folder(output: str) -> str:
-    return storage.join(output, "fitted")
+def fitted_folder(config: Config) -> str:
+    """Runs that share prepared data share what is fitted on it."""
+    shared = config.data.prepared
+    return storage.join(shared, "_fitted") if shared else storage.join(config.output, "fitted")
 
 
 def fitted_uri(folder: str, key: str) -> str:

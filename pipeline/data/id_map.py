@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.data.kernels import helper
 
 SLOT = np.dtype([("key", "<u8"), ("row", "<i4"), ("count", "<f4")])
 EMPTY = np.array((2**64 - 1, -1, 0), SLOT)
@@ -27,7 +28,7 @@ class TableMap(BaseModel):
     shared_count: float
     """How often training looks up a shared row."""
     stand_in_rate: float
-    """The share of training ids to treat as unseen, where too few are rare to train a shared row."""
+    """The share of lookups to treat as unseen, where too few ids are rare to train a shared row."""
     first_slot: int
     homes: int
     """How many slots a search may start at."""
@@ -37,10 +38,12 @@ class TableMap(BaseModel):
     """The share of training lookups that reach a row of their own."""
 
 
+@helper
 def home_of(hashes: np.ndarray, homes: np.uint64) -> np.ndarray:
     return ((hashes >> np.uint64(32)) * homes) >> np.uint64(32)
 
 
+@helper
 def shared_row_of(hashes: np.ndarray, shared_rows: np.uint64) -> np.ndarray:
     return ((hashes & LOW_BITS) * shared_rows) >> np.uint64(32)
 

@@ -1,20 +1,15 @@
 """Rows of hashes to the arrays that a model takes. The reader and the scorer both end here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
-from numba.extending import register_jitable
 
 from clickrank.models.layout import Layout
 from clickrank.pipeline.data.fields import combine
 from clickrank.pipeline.data.fitted import Fitted
 from clickrank.pipeline.data.id_map import TableMap, home_of, shared_row_of
+from clickrank.pipeline.data.kernels import helper, kernel
 from clickrank.pipeline.data.rows import LABEL, NO_WEIGHTS, NUMBERS, WEIGHT, Rows
-from clickrank.pipeline.data.split import mix
-
-for _function in (mix, combine, home_of, shared_row_of):
-    register_jitable(_function)
 
 
 class Arrays(NamedTuple):
@@ -54,10 +49,10 @@ class Lookup:
         rarity = np.zeros(lengths.shape, np.float32)
         if fields:
             terms = (self._slots, self._maps, self._shared_rarity)
-            _look_up(rows.lengths, rows.hashes, rows.weights, *terms, ids, weights, rarity)
+            _look_up(rows.hashes, rows.lengths, rows.weights, *terms, ids, weights, rarity)
         if pairs:
             made = (lengths[-1], ids[plain:], weights[plain:])
-            _pair_up(rows.lengths, rows.hashes, rows.weights, self._pairs, pairs.rows, *made)
+            _pair_up(rows.hashes, rows.lengths, rows.weights, self._pairs, pairs.rows, *made)
         floats = rows.floats
         if size > rows.count:
             floats = np.pad(floats, ((0, size - rows.count), (0, 0)))
@@ -66,11 +61,10 @@ class Lookup:
             lengths,
             weights if self._layout.weighted else None,
             rarity,
-            *(
-                np.array(floats[:, part], order="C")
-                for part in (slice(NUMBERS, None), LABEL, WEIGHT)
-            ),
-            rows.count,
+            numbers=floats[:, NUMBERS:].copy(),
+            labels=floats[:, LABEL].copy(),
+            weights=floats[:, WEIGHT].copy(),
+            rows=rows.count,
         )
 
 
@@ -83,10 +77,8 @@ def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarr
     return _own_rows(hashes, slots, np.uint64(table.first_slot), np.uint64(table.homes))
 
 
-@njit(inline="always")
-def _find(
-    slots: np.ndarray, first: np.uint64, homes: np.uint64, key: np.uint64
-) -> tuple[int, float]:
+@helper
+def _find(slots: np.ndarray, first: np.uint64, homes: np.uint64, key: np.uint64) -> tuple[Any, Any]:
     at = first + home_of(key, homes)  # type: ignore[arg-type]
     while slots[at]["key"] < key:
         at += np.uint64(1)
@@ -94,7 +86,7 @@ def _find(
     return (slot["row"] if slot["key"] == key else np.int32(-1)), slot["count"]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _own_rows(
     hashes: np.ndarray, slots: np.ndarray, first: np.uint64, homes: np.uint64
 ) -> np.ndarray:
@@ -104,10 +96,10 @@ def _own_rows(
     return rows
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _look_up(
-    lengths: np.ndarray,
     hashes: np.ndarray,
+    lengths: np.ndarray,
     given: np.ndarray,
     slots: np.ndarray,
     maps: np.ndarray,
@@ -122,7 +114,7 @@ def _look_up(
     for row in range(count):
         cursors[row] = out
         for field in range(fields):
-            out += lengths[row, field]
+            out += int(lengths[row, field])
     out = 0
     for field in range(fields):
         first, homes, shared_rows = maps[field, 0], maps[field, 1], maps[field, 2]
@@ -142,7 +134,14 @@ def _look_up(
             rarity[field, row] = rarities / squares if squares > 1e-12 else 0
 
 
-@njit(cache=True, nogil=True)
+@helper
+def pair_row(left: int, right: int, first: Any, second: Any, table_rows: int) -> Any:
+    """Salted with the fields, so that equal values in different fields make different pairs."""
+    salt = np.uint64(left << 48 | right << 32)
+    return shared_row_of(combine(first ^ salt, second), np.uint64(table_rows))
+
+
+@kernel
 def _count_pairs(lengths: np.ndarray, pairs: np.ndarray, most: int, counts: np.ndarray) -> None:
     for row in range(len(lengths)):
         count = 0
@@ -151,10 +150,10 @@ def _count_pairs(lengths: np.ndarray, pairs: np.ndarray, most: int, counts: np.n
         counts[row] = min(count, most)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _pair_up(
-    lengths: np.ndarray,
     hashes: np.ndarray,
+    lengths: np.ndarray,
     given: np.ndarray,
     pairs: np.ndarray,
     table_rows: int,
@@ -171,12 +170,9 @@ def _pair_up(
         stop = out + counts[row]
         for pair in range(len(pairs)):
             left, right = pairs[pair, 0], pairs[pair, 1]
-            # Salted, so that equal values in different fields make different pairs.
-            salt = np.uint64(left << 48 | right << 32)
             for i in range(bounds[left], bounds[left + 1]):
                 for j in range(bounds[right], min(bounds[right + 1], bounds[right] + stop - out)):
-                    key = combine(hashes[i] ^ salt, hashes[j])
-                    ids[out] = shared_row_of(key, np.uint64(table_rows))  # type: ignore[arg-type]
+                    ids[out] = pair_row(left, right, hashes[i], hashes[j], table_rows)
                     if len(weights):
                         weights[out] = given[i] * given[j]
                     out += 1

@@ -48,6 +48,7 @@ class Journal(storage.Stored):
 
 
 class Manifest(storage.Stored):
+    config: Config
     encoder: Encoder
     splits: dict[SplitName, list[PreparedFile]]
 

@@ -15,6 +15,7 @@ from clickrank.pipeline.errors import UserError
 
 REJECT_TEXT_CHARS = 1000
 SMALL_FILES_A_TASK = 64
+FILE_WORK = 512 << 10  # opening a file and writing its part takes as long as this much text
 COMPRESSED_WORK = 4  # a compressed byte takes about this many times as long as a plain one
 
 
@@ -30,14 +31,14 @@ class Encoded(NamedTuple):
     bad: list[int]
 
 
-Job = Callable[[Piece, Iterator[Encoded]], Any]
+Job = Callable[[Iterator[Encoded]], Any]
 
 
 @dataclass
 class Outcome:
     """What came of a piece, or of a whole file. Lines are counted from its own start."""
 
-    results: list[Any] = field(default_factory=list)
+    result: Any = None
     span: tuple[int, int] | None = None
     lines: int = 0
     unit: str = "line"
@@ -59,9 +60,11 @@ class Scan:
 
     def run(
         self, files: list[RawFile], cluster: Cluster, title: str
-    ) -> Iterator[tuple[RawFile, Outcome]]:
-        """Each file when it is done, in order. Stops at the first bad row that is one too many."""
-        cluster.expect(sum(map(_work, files)))
+    ) -> Iterator[tuple[RawFile, Any, Outcome | None]]:
+        """Each piece's result in order, and with a file's last piece, the file's outcome.
+
+        Stops at the first bad row that is one too many.
+        """
         pieces = [p for file in files for p in cut(file, self.encoder.written, self.piece_bytes)]
         task_results = cluster.map(_run_all, ((self, group) for group in _grouped(pieces)))
         outcomes = (outcome for results in task_results for outcome in results)
@@ -75,8 +78,9 @@ class Scan:
                 _append(whole, outcome)
                 self._check(piece.file, whole, self.max_bad_rows - bad_before)
                 update(done)
-                if piece.end == piece.file.size:
-                    yield piece.file, whole
+                last = piece.end == piece.file.size
+                yield piece.file, outcome.result, whole if last else None
+                if last:
                     whole, bad_before = Outcome(), bad_before + len(whole.bad_rows)
 
     def _check(self, file: RawFile, whole: Outcome, allowed: int) -> None:
@@ -89,9 +93,12 @@ class Scan:
             raise UserError(f"{file.uri}, {whole.unit} {whole.fatal.line}: {whole.fatal.reason}.")
 
 
-def _work(file: RawFile) -> int:
-    dense = file.compression or file.uri.endswith(".parquet")
-    return file.size * (COMPRESSED_WORK if dense else 1) + (256 << 10)
+def work_in(files: list[RawFile]) -> int:
+    """As bytes of plain text that several tasks could share. One compressed file is none."""
+    if len(files) == 1 and files[0].compression:
+        return 0
+    packed = sum(file.size for file in files if file.compression or file.uri.endswith(".parquet"))
+    return sum(file.size + FILE_WORK for file in files) + packed * (COMPRESSED_WORK - 1)
 
 
 def _grouped(pieces: list[Piece]) -> Iterator[list[Piece]]:
@@ -106,7 +113,6 @@ def _grouped(pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def _append(whole: Outcome, piece: Outcome) -> None:
-    whole.results += piece.results
     whole.bad_rows += [bad._replace(line=bad.line + whole.lines) for bad in piece.bad_rows]
     whole.fatal = piece.fatal and piece.fatal._replace(line=piece.fatal.line + whole.lines)
     whole.span, whole.lines, whole.unit = piece.span, whole.lines + piece.lines, piece.unit
@@ -117,7 +123,7 @@ def _append(whole: Outcome, piece: Outcome) -> None:
 def _run_all(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
     outcomes = [Outcome() for _ in pieces]
     for piece, outcome in zip(pieces, outcomes, strict=True):
-        outcome.results.append(scan.job(piece, _encoded(scan, piece, outcome)))
+        outcome.result = scan.job(_encoded(scan, piece, outcome))
     return outcomes
 
 

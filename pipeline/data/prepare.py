@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +29,8 @@ from clickrank.pipeline.data.manifest import (
     SplitName,
     prepared_folder,
 )
-from clickrank.pipeline.data.pieces import Encoded, Outcome, Scan
-from clickrank.pipeline.data.raw import Piece, RawFile, find_files, list_columns
+from clickrank.pipeline.data.pieces import Encoded, Outcome, Scan, work_in
+from clickrank.pipeline.data.raw import RawFile, find_files, list_columns
 from clickrank.pipeline.errors import UserError
 
 PART_BYTES = 96 << 20
@@ -61,14 +62,12 @@ def prepare(config: Config, logs: dict[SplitName, list[RawFile]], cluster: Clust
     files = list(dict.fromkeys(file for found in logs.values() for file in found))
     prepared = prepare_files(config, files, cluster)
     manifest = Manifest(
+        config=config,
         encoder=encoder,
         splits={split: [prepared[file.uri] for file in found] for split, found in logs.items()},
     )
     for split, listed in manifest.splits.items():
-        if not any(file.rows for file in listed):
-            raise UserError(f"data.{split}: {listed[0].uri} has no rows.")
-        if absent := set.intersection(*(set(file.absent) for file in listed if file.rows)):
-            raise UserError(f"data.{split}: no record of {listed[0].uri} has {min(absent)!r}.")
+        check_found(listed, f"data.{split}")
     rejects = [storage.join(folder, file.rejects) for file in prepared.values() if file.rejects]
     if rejects:
         storage.write(storage.join(folder, REJECTS), map(storage.read, rejects))
@@ -80,6 +79,13 @@ def prepare(config: Config, logs: dict[SplitName, list[RawFile]], cluster: Clust
     if config.data.prepared is None:
         sweep(folder)
     return manifest
+
+
+def check_found(files: list[PreparedFile], place: str) -> None:
+    if not any(file.rows for file in files):
+        raise UserError(f"{place}: {files[0].uri} has no rows.")
+    if absent := set.intersection(*(set(file.absent) for file in files if file.rows)):
+        raise UserError(f"{place}: no record of {files[0].uri} has {min(absent)!r}.")
 
 
 def prepare_files(
@@ -120,10 +126,14 @@ def _load_journal(folder: str) -> Journal:
 def _scan_into(
     journal: Journal, scan: Scan, files: list[RawFile], folder: str, cluster: Cluster
 ) -> None:
-    saved = time.monotonic()
+    cluster.expect(work_in(files))
+    saved, results = time.monotonic(), []
     try:
-        for file, outcome in scan.run(files, cluster, "Preparing"):
-            journal.files[file.uri] = _record(file, outcome, scan.encoder, folder)
+        for file, result, outcome in scan.run(files, cluster, "Preparing"):
+            results.append(result)
+            if outcome:
+                journal.files[file.uri] = _record(file, results, outcome, scan.encoder, folder)
+                results = []
             if time.monotonic() - saved > JOURNAL_EVERY_SECONDS:
                 storage.save(storage.join(folder, JOURNAL), journal)
                 saved = time.monotonic()
@@ -131,9 +141,11 @@ def _scan_into(
         storage.save(storage.join(folder, JOURNAL), journal)
 
 
-def _record(file: RawFile, outcome: Outcome, encoder: Encoder, folder: str) -> PreparedFile:
-    parts = [part for written, _ in outcome.results for part in written]
-    minus_ones, zeros, clicks = sum(labels for _, labels in outcome.results)
+def _record(
+    file: RawFile, results: list[Any], outcome: Outcome, encoder: Encoder, folder: str
+) -> PreparedFile:
+    parts = [part for written, _ in results for part in written]
+    minus_ones, zeros, clicks = np.sum([labels for _, labels in results], axis=0)
     if minus_ones and zeros:
         raise UserError(f"{file.uri}: the label {encoder.wanted.label!r} holds -1, 0 and 1.")
     rejects = None
@@ -159,7 +171,7 @@ def _record(file: RawFile, outcome: Outcome, encoder: Encoder, folder: str) -> P
 
 
 def _write_parts(
-    folder: str, extras: set[str], piece: Piece, chunks: Iterator[Encoded]
+    folder: str, extras: set[str], chunks: Iterator[Encoded]
 ) -> tuple[list[Part], np.ndarray]:
     """Runs in a task. Gives the parts, and how many labels were -1, 0 and 1."""
     parts, held, held_bytes, labels = [], [], 0, np.zeros(3, np.int64)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
 from clickrank.pipeline.data.fields import Fields
+from clickrank.pipeline.data.kernels import kernel
 
 LABEL, WEIGHT, NUMBERS = 0, 1, 2
 NO_WEIGHTS = np.empty(0, np.float32)
@@ -83,18 +83,18 @@ def pack(
             singles if bags.lengths is None else np.concatenate([[0], np.cumsum(bags.lengths)])
         )
         given = NO_WEIGHTS if bags.weights is None else bags.weights
-        _deal(_frozen(source), _frozen(given), offsets, order, cursors, hashes, weights)
+        _deal(frozen(source), frozen(given), offsets, order, cursors, hashes, weights)
     return Window(Rows(floats.take(order, axis=0), lengths, hashes, weights), starts)
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray) -> np.ndarray:
     """Arrow's arrays are read-only, and numba would compile again for those that are not."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _deal(
     source: np.ndarray,
     given: np.ndarray,

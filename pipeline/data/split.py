@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.data.kernels import helper
 from clickrank.pipeline.data.manifest import Part
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -19,6 +20,7 @@ UNIT = 2**53
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
+@helper
 def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's finalizer, on uint64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -75,7 +77,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
-    blocks = []
+    blocks: list[Block] = []
     for segment in segments:
         key, first = 0, len(blocks)
         for part in segment.parts:

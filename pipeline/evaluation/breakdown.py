@@ -75,7 +75,7 @@ def break_down(tables: Tables, rows: int, names: list[str], calibration: Calibra
     for table in tables():
         columns, numbers = scores.arrays(table, calibration), slice_numbers(table, slices)
         for running, column in zip(hashes, columns[1:], strict=True):
-            running.update(column)
+            running.update(column.data)
         for key, within in each_slice(numbers):
             tallies.setdefault(key, new_tally(key)).add(*(column[within] for column in columns))
         for role in GROUP_METRICS.keys() & set(table.column_names):

@@ -66,19 +66,19 @@ def write(config: Config, split: Split, rows: range, logits: Iterator[np.ndarray
     carried, files = _carried(config), []
     tables = split.read(split.cover(rows.start, rows.stop), list(carried.values()))
     labelled = (pa.table({new: t[old] for new, old in carried.items()}) for t in tables)
-    scored = (pa.table({"logit": values}) for values in logits)
-    for table in side_by_side(labelled, scored):
-        sink = pa.BufferOutputStream()
+    for table, scored in in_step(labelled, (pa.table({"logit": values}) for values in logits)):
+        table, sink = table.append_column("logit", scored["logit"]), pa.BufferOutputStream()
         pq.write_table(table, sink, use_dictionary=[c for c in carried if c.startswith("slice:")])
         files.append(f"{secrets.token_hex(8)}.parquet")
         storage.write(storage.join(folder_of(config.output), files[-1]), [sink.getvalue()])
     return files
 
 
-def side_by_side(left: Iterable[pa.Table], right: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Two streams of the same rows, cut differently, as one."""
-    for first, second in zip(_recut(left), _recut(right), strict=True):
-        yield pa.table(first.columns + second.columns, first.column_names + second.column_names)
+def in_step(
+    left: Iterable[pa.Table], right: Iterable[pa.Table]
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Two streams of the same rows, cut alike."""
+    return zip(_recut(left), _recut(right), strict=True)
 
 
 def _recut(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

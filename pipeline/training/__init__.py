@@ -10,6 +10,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 # Warnings that TorchRec gives on every run, and that no user can act on.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
 for _logger, _words in {
     "torchrec.distributed.planner.types": "TopologyFactory",
     "torch.fx._symbolic_trace": "is_fx_tracing",

@@ -36,12 +36,12 @@ class Batch(Pipelineable):
         )
         plain = (arrays.rarity.T.copy(), arrays.numbers, arrays.labels, arrays.weights)
         real = (torch.arange(size) < arrays.rows).float() if padded else None
-        batch = cls(ids, *map(torch.from_numpy, plain), real, arrays.rows)  # type: ignore[call-arg,arg-type]
+        batch = cls(ids, *map(torch.from_numpy, plain), real, arrays.rows)
         return batch._map(lambda tensor: tensor.pin_memory()) if pin else batch
 
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
         values = (getattr(self, field.name) for field in fields(self))
-        return Batch(*(v if isinstance(v, int | None) else function(v) for v in values))  # type: ignore[arg-type]
+        return Batch(*(v if isinstance(v, int | None) else function(v) for v in values))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))

@@ -9,7 +9,7 @@ import torch
 from clickrank.models.layout import Layout
 from clickrank.models.tables import field_keys
 from clickrank.pipeline.data import id_map
-from clickrank.pipeline.data.fitted import slots_uri
+from clickrank.pipeline.data.fitted import fitted_folder, slots_uri
 from clickrank.pipeline.data.lookup import Lookup
 from clickrank.pipeline.data.reader import Reader, prefetched
 from clickrank.pipeline.data.split import Split
@@ -52,7 +52,7 @@ class Feed:
 
 def _shared_slots(job: Job, ranks: Ranks) -> np.ndarray:
     """One rank a node fetches and checks the id map; all map the same file."""
-    uri, leader = slots_uri(job.fitted_in, job.fitted.key), ranks.node_leader()
+    uri, leader = slots_uri(fitted_folder(job.config), job.fitted.key), ranks.node_leader()
     with ExitStack() as exits:
         path = exits.enter_context(id_map.on_disk(uri)) if ranks.rank == leader else ""
         slots = id_map.open_slots(ranks.gather(path)[leader], job.fitted.slots)

@@ -3,8 +3,11 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -35,10 +38,23 @@ def launch(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, An
 
     gpus = torch.cuda.device_count() if device_type(settings) == "cuda" else 0
     count = settings.workers or gpus or 1
+    if count == 1:
+        return run_alone(job)
+    with _meeting_place() as meeting:
+        return _spawn(job, count, meeting)
+
+
+def run_alone(job: Job, on_validation: Any = None) -> dict[str, Any]:
+    """One rank, in this process."""
+    with _meeting_place() as meeting:
+        return _run_local(0, job, 1, meeting, on_validation) or {}
+
+
+@contextmanager
+def _meeting_place() -> Iterator[str]:
+    """A file, since torch's TCP store listens on every interface."""
     with patch.dict(os.environ, LOOPBACK), tempfile.TemporaryDirectory() as folder:
-        # A file is the meeting place, since torch's TCP store listens on every interface.
-        meeting = os.path.join(folder, "ranks")
-        return _spawn(job, count, meeting) if count > 1 else _run_local(0, job, 1, meeting)
+        yield os.path.join(folder, "ranks")
 
 
 def _join_torchrun(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
@@ -52,7 +68,9 @@ def _join_torchrun(settings: TrainSettings, make_job: Callable[[], Job]) -> dict
         return run(ranks.from_first(make_job), ranks)
 
 
-def _run_local(rank: int, job: Job, count: int, meeting: str) -> dict[str, Any] | None:
+def _run_local(
+    rank: int, job: Job, count: int, meeting: str, on_validation: Any = None
+) -> dict[str, Any] | None:
     import torch
 
     from clickrank.pipeline.training.ranks import joined
@@ -62,7 +80,7 @@ def _run_local(rank: int, job: Job, count: int, meeting: str) -> dict[str, Any] 
         torch.set_num_threads(max(1, cluster.cores() // count))
     rendezvous = {"init_method": f"file://{meeting}", "rank": rank, "world_size": count}
     with joined(job.config.train, rank, count, **rendezvous) as ranks:
-        return run(job, ranks)
+        return run(job, ranks, on_validation)
 
 
 def _child(rank: int, job: Job, count: int, meeting: str, outcomes: Any) -> None:
@@ -82,7 +100,9 @@ def _spawn(job: Job, count: int, meeting: str) -> dict[str, Any]:
 
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     outcomes, received = mp.get_context("spawn").SimpleQueue(), []
-    children = mp.start_processes(_child, (job, count, meeting, outcomes), count, join=False)
+    # Each child would otherwise run the caller's script again.
+    with patch.dict(sys.modules, {"__main__": ModuleType("__main__")}):
+        children = mp.start_processes(_child, (job, count, meeting, outcomes), count, join=False)
 
     def forward_signal() -> None:
         for process in children.processes:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 
@@ -29,6 +29,9 @@ CHECKPOINT_EVERY_SECONDS = 300
 LEASE_CHECK_SECONDS = 3
 MOST_LOSSES_KEPT = 1000
 
+Listener = Callable[[float, Validation], None]
+"""Told the share of the planned steps that is done, and the best validation so far."""
+
 
 class Trainer:
     def __init__(
@@ -54,7 +57,8 @@ class Trainer:
         patience = self._settings.patience or math.inf
         return self._at.step >= self._planned or self._at.since_best >= patience
 
-    def run(self) -> None:
+    def run(self, on_validation: Listener | None = None) -> None:
+        self._on_validation = on_validation
         at, reader, every = self._at, self._feed.train, self._settings.validate_every or math.inf
         with closing(self._scalars), progress.bar("Training", self._planned) as self._update:
             while not self._finished:
@@ -149,6 +153,8 @@ class Trainer:
         auc = "none" if result.auc is None else f"{result.auc:.5f}"
         place = f"Epoch {at.step / self._feed.train.steps:.3g}, step {at.step:,}"
         progress.say(f"{place}: valid AUC {auc}, logloss {result.logloss or 0:.5f}{' *' * is_best}")
+        if self._on_validation:
+            self._on_validation(at.step / self._planned, at.best or result)
         return is_best
 
     def _lap(self, activity: str) -> float:

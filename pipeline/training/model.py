@@ -82,12 +82,11 @@ class Model:
 
     def initialise(self) -> None:
         state, settings = self.state(), self.config.train
-        accumulator = (settings.initial_accumulator or 0) / (settings.batch_size or 1) ** 2
         for table in self.layout.tables:
             for box in state[weight_key(table.name)].boxes:
                 initialise(box, table, self.config.model.init_std or 0, settings.seed)
             for box in state[adagrad_key(table.name)].boxes:
-                box.values.fill_(accumulator)
+                box.values.fill_(self.optimizers.initial_sum)
         self.loaded()
 
     def set_mode(self, training: bool, exact: bool = False) -> None:

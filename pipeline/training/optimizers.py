@@ -28,10 +28,11 @@ class Optimizers:
         self, network: nn.Module, fused: Any, replicas: list[nn.Parameter], settings: TrainSettings
     ) -> None:
         self._settings, self._fused = settings, fused
+        self.initial_sum = (settings.initial_accumulator or 0) / (settings.batch_size or 1) ** 2
         self._head = {name: p for name, p in network.named_parameters() if p.requires_grad}
         matrices = [p for p in self._head.values() if p.dim() > 1]
         others = [p for p in self._head.values() if p.dim() <= 1]
-        groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+        groups: list[Any] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay or 0, fused=True)
         for parameter in self._head.values():
             # Made now, not at the first step, so that a checkpoint has somewhere to load into.

@@ -10,22 +10,23 @@ from clickrank.pipeline.evaluation.summary import summarize
 from clickrank.pipeline.job import Job
 from clickrank.pipeline.lease import Lease
 from clickrank.pipeline.training.assembly import lay_out
+from clickrank.pipeline.training.carry_on import carry_on
 from clickrank.pipeline.training.checkpointer import Checkpointer
 from clickrank.pipeline.training.feed import Feed
-from clickrank.pipeline.training.loop import Trainer
+from clickrank.pipeline.training.loop import Listener, Trainer
 from clickrank.pipeline.training.model import Model
 from clickrank.pipeline.training.ranks import Ranks, stopping_on_signal
 from clickrank.pipeline.training.scoring import scored
 
 
-def run(job: Job, ranks: Ranks) -> dict[str, Any] | None:
+def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[str, Any] | None:
     """The metrics, on the first rank."""
     layout = lay_out(job.config.model, job.fitted, job.splits.train.rows)
     model = Model(job.config, layout, job.splits.train, ranks)
     feed, checkpointer = Feed(job, layout, ranks), Checkpointer(model, job.config.output)
     if job.lease:
         with stopping_on_signal(lambda: setattr(ranks, "stop_asked", True)):
-            _train(job, job.lease, model, feed, checkpointer)
+            _trainer(job, job.lease, model, feed, checkpointer).run(on_validation)
     started = time.perf_counter()
     best = ranks.from_first(checkpointer.stored.best)
     if best.name != checkpointer.holds:
@@ -39,12 +40,16 @@ def run(job: Job, ranks: Ranks) -> dict[str, Any] | None:
     return summarize(job, best, written, time.perf_counter() - started) if ranks.first else None
 
 
-def _train(job: Job, lease: Lease, model: Model, feed: Feed, checkpointer: Checkpointer) -> None:
+def _trainer(
+    job: Job, lease: Lease, model: Model, feed: Feed, checkpointer: Checkpointer
+) -> Trainer:
     resumed = checkpointer.resume()
     if resumed:
         progress.say(f"Continuing from step {resumed.trained.progress.step:,}")
     else:
         model.initialise()
+        if job.start_from:
+            carry_on(job, *job.start_from, model, checkpointer)
     trained = Trained(
         config=job.config,
         chosen=job.chosen,
@@ -60,4 +65,4 @@ def _train(job: Job, lease: Lease, model: Model, feed: Feed, checkpointer: Check
         f"Training {job.config.model.name} on {job.splits.train.rows:,} rows: "
         f"{ranks.count} x {ranks.device.type}, {'bf16' if model.bf16 else 'fp32'}"
     )
-    Trainer(model, feed, checkpointer, trained, job.splits.valid, lease).run()
+    return Trainer(model, feed, checkpointer, trained, job.splits.valid, lease)

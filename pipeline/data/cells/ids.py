@@ -72,6 +72,13 @@ def split(
     return lengths, cells.explode(empty_as_null=False, keep_nulls=False)
 
 
+def split_weights(text: pl.Series, separator: str) -> tuple[pl.Series, pl.Series]:
+    """`id:weight` at its last separator. An id with none has a null weight."""
+    parts = text.str.reverse().str.splitn(separator[::-1], 2).struct.unnest()
+    last, rest = (part.str.reverse().alias(text.name) for part in parts)
+    return rest.fill_null(last), last.set(rest.is_null(), None)
+
+
 def _split_text(text: pl.Series, separator: str | None, context: Context) -> pl.Series:
     text = text.replace("", None)
     if separator:

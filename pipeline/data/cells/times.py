@@ -95,8 +95,10 @@ def _from_parts(text: pl.Series, context: Context) -> pl.Series:
     day_first, month_first = _first_fit(dates, DAY_FIRST), _first_fit(dates, MONTH_FIRST)
     only_day = (day_first.is_not_null() & month_first.is_null()).any()
     only_month = (month_first.is_not_null() & day_first.is_null()).any()
+    if (given := context.written.day_first) is not None:
+        only_day, only_month = given, not given
     if only_day == only_month:
-        reason = "has day and month in an unknown order; set data.time_format, such as '%d/%m/%Y'"
+        reason = "has day and month in an unknown order; set data.day_first to true or false"
         unsure = day_first.ne_missing(month_first) if only_day else day_first != month_first
         context.report(text, unsure, reason)
     midnight = (day_first if only_day else month_first).fill_null(_first_fit(dates, DATES))

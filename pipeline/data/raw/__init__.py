@@ -1,6 +1,6 @@
 """Finding users' logs and reading them, piece by piece, as frames of the wanted columns."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import polars as pl
 
@@ -15,7 +15,7 @@ __all__ = ["Chunk", "Piece", "RawFile", "Wanted", "find_files", "list_columns", 
 _READERS = {"csv": delimited.read, "jsonl": json_lines.read, "parquet": parquet.read}
 
 
-def read_piece(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
+def read_piece(piece: Piece, written: FileFormat, wanted: Wanted) -> Generator[Chunk, None, None]:
     """At least one chunk. Hive partition keys stand in for columns that the file lacks."""
     partitions = piece.file.partitions
     keys = {name: match_column(name, list(partitions), piece.file.uri) for name in wanted.names}

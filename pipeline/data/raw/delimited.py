@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -19,6 +19,7 @@ from clickrank.pipeline.data.raw.chunks import (
     loose,
     match_columns,
 )
+from clickrank.pipeline.data.raw.records import scan
 from clickrank.pipeline.data.raw.text import NOT_UTF8, Text, open_text
 from clickrank.pipeline.errors import UserError
 
@@ -62,7 +63,7 @@ def find_header(text: Text, written: FileFormat, names: list[str], uri: str) -> 
 
 
 def _cells(line: bytes, separator: str, quoted: bool) -> list[str]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     text = line.decode(errors="replace").strip("\r")
     try:
         return next(csv.reader([text], delimiter=separator, quoting=quoting))
@@ -97,8 +98,6 @@ class _Parser(NamedTuple):
         return self.quoted and b'"' in buffer
 
     def scan(self, buffer: bytes) -> np.ndarray:
-        from clickrank.pipeline.data.raw.records import scan  # numba is slow to import
-
         return scan(buffer, self.header.separator, self.quoted)
 
     def ends(self, buffer: bytes) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from glob import has_magic
+from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -65,16 +66,14 @@ def find_files(sources: Iterable[str], key: str, skip: str | None = None) -> lis
 
 def search(source: str, skip: str | None = None) -> list[storage.Entry]:
     """The files under a folder, or under whatever a glob matches, without marker files."""
-    steps = source.split("/")
-    fixed = next((i for i, step in enumerate(steps) if has_magic(step)), len(steps))
-    root = "/".join(steps[:fixed])
-    found = storage.list_files(source) if fixed < len(steps) and _is_plain(source) else []
+    root = fixed_root(source)
+    found = storage.list_files(source) if root != source and _is_plain(source) else []
     if found:
         root = source  # a folder with brackets in its name
     else:
         pattern = re.compile(glob_translate(source).removesuffix(r"\Z") + "(/|$)")
         listed = storage.list_files(root or "/")
-        found = listed if fixed == len(steps) else [e for e in listed if pattern.match(e.uri)]
+        found = listed if root == source else [e for e in listed if pattern.match(e.uri)]
     inside = skip + "/" if skip and not root.startswith(skip + "/") else None
     return sorted(
         (
@@ -85,6 +84,11 @@ def search(source: str, skip: str | None = None) -> list[storage.Entry]:
         ),
         key=lambda entry: natural_order(entry.uri),
     )
+
+
+def fixed_root(source: str) -> str:
+    """The part of a source before the first step with a wildcard."""
+    return "/".join(takewhile(lambda step: not has_magic(step), source.split("/")))
 
 
 def _is_plain(source: str) -> bool:

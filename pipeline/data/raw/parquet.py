@@ -31,7 +31,7 @@ def open_parquet(file: RawFile) -> Iterator[pq.ParquetFile]:
 
 
 def paths_of(fields: Any, prefix: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
-    paths = {}
+    paths: dict[str, tuple[str, ...]] = {}
     for field in fields:
         path, kind = (*prefix, field.name), getattr(field.type, "value_type", field.type)
         paths.update(paths_of(kind, path) if pa.types.is_struct(kind) else {".".join(path): path})
@@ -53,7 +53,7 @@ def select(table: Any, paths: Mapping[str, tuple[str, ...]]) -> pl.DataFrame:
 
 
 def _unpack_arrays(column: pl.Series) -> pl.Series:
-    cells = column.drop_nulls() if column.dtype == pl.Binary else []
+    cells: Any = column.drop_nulls() if column.dtype == pl.Binary else []
     if not len(cells) or not cells[0].startswith((NPY, NPZ)):
         return column
     try:

@@ -1,7 +1,8 @@
 """Where the records of delimited text begin and end. It follows the rules of Arrow's parser."""
 
 import numpy as np
-from numba import njit
+
+from clickrank.pipeline.data.kernels import kernel
 
 QUOTE, LINE_FEED, CARRIAGE_RETURN, SPACE = b'"\n\r '
 CELL_START, UNQUOTED, QUOTED, QUOTE_SEEN = range(4)
@@ -17,7 +18,7 @@ def scan(text: bytes, separator: str, quoted: bool) -> np.ndarray:
     return found[: _scan(np.frombuffer(text, np.uint8), ord(separator), quoted, found)]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scan(text: np.ndarray, separator: int, quoted: bool, found: np.ndarray) -> int:
     count, start, cells = 0, 0, 1
     state, spans_lines, runaway = CELL_START, False, False

@@ -1,0 +1,48 @@
+from rich.filesize import decimal
+
+from clickrank.jobs.display import print_table
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config import load_config
+from clickrank.pipeline.config.features import MAX_TABLE_ROWS
+from clickrank.pipeline.errors import UserError, suggestion
+from clickrank.pipeline.job import preprocess
+
+
+def main(
+    path: str,
+    overrides: list[str],
+    nodes: int,
+    gpus_per_node: int,
+    gpu_gb: float,
+    host_gb: float,
+    sizes: list[str],
+) -> None:
+    with Cluster() as cluster:
+        job = preprocess(load_config(path, overrides), cluster)
+    from clickrank.pipeline.training import assembly, planning
+
+    layout = assembly.lay_out(job.config.model, job.fitted, job.splits.train.rows)
+    tables = {table.name: table for table in layout.tables}
+    for name, _, rows in (size.rpartition("=") for size in sizes):
+        if name not in tables or not rows.isdigit() or not 0 < int(rows) <= MAX_TABLE_ROWS:
+            wanted = f"a table's name, `=`, and up to {MAX_TABLE_ROWS:,} rows"
+            raise UserError(f"--ids takes {wanted}.{suggestion(name, tables)}")
+        tables[name].rows = int(rows)
+    plan = planning.forecast(job.config, layout, nodes, gpus_per_node, gpu_gb * 1e9, host_gb * 1e9)
+    print(f"{nodes} x {gpus_per_node} GPUs of {gpu_gb:g} GB, batch {job.config.train.batch_size:,}")
+    print_table(
+        ["table", "placement", "rows", "width", "with optimizer", "traffic a step"],
+        ([*table[:4], decimal(table.stored), decimal(table.traffic)] for table in plan.tables),
+        text_columns=2,
+    )
+    print()
+    memory = enumerate(zip(plan.device_bytes, plan.host_bytes, strict=True))
+    print_table(
+        ["rank", "GPU memory", "host memory"], ([str(r), *map(decimal, m)] for r, m in memory)
+    )
+    sent = sum(table.traffic for table in plan.tables)
+    each = (sent + plan.head_traffic) // (nodes * gpus_per_node)
+    print(
+        f"\nTraffic a step: {decimal(sent)} for tables and {decimal(plan.head_traffic)} for the "
+        f"head, or {decimal(each)} a rank. These are estimates."
+    )

@@ -1,0 +1,11 @@
+from clickrank.pipeline.config import load_config
+from clickrank.pipeline.daily.releases import Releases
+from clickrank.pipeline.lease import Lease
+
+
+def main(path: str, overrides: list[str]) -> None:
+    releases = Releases(load_config(path, overrides).output)
+    if releases.current():
+        Lease.take(releases.output)  # so that a day in training cannot publish over this
+    given_up, restored = releases.roll_back()
+    print(f"{releases.pointer} has moved from {given_up.day} back to {restored.day}.")

@@ -1,0 +1,180 @@
+"""Takes each new, complete day through the checks, training and the gate."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from clickrank.pipeline import progress, storage
+from clickrank.pipeline.checkpoint_index import Checkpoints
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.load import changed
+from clickrank.pipeline.daily import checks, gate
+from clickrank.pipeline.daily.partitions import Partition, find_partitions
+from clickrank.pipeline.daily.releases import BUNDLE, Release, Releases, Verdict
+from clickrank.pipeline.data import carve
+from clickrank.pipeline.data.fit import fit, refit
+from clickrank.pipeline.data.fitted import fitted_folder
+from clickrank.pipeline.data.manifest import Part, parts_of, prepared_folder
+from clickrank.pipeline.data.prepare import check_found, prepare_files, with_declared_lists
+from clickrank.pipeline.data.split import Rule, Segment
+from clickrank.pipeline.errors import UserError, suggestion
+from clickrank.pipeline.job import Job, as_trained, claimed, with_defaults
+from clickrank.pipeline.lease import Lease
+from clickrank.pipeline.serving.scorer import Scorer
+from clickrank.pipeline.training.launch import launch
+
+# The loop sets these itself for each day.
+OWN_KEYS = ["data.prepared", "data.split.*", "train.validate_every"]
+REMEDY = "Set another output, which will train on all days again."
+
+
+class Rejected(Exception):
+    def __init__(self, reasons: list[str]) -> None:
+        self.reasons = reasons
+
+
+class Candidate(NamedTuple):
+    job: Job
+    release: Release
+    current: Scorer | None
+
+
+def run_days(config: Config, accept: list[str]) -> Iterator[Verdict]:
+    """A verdict for each day that is taken. Days in `accept` skip the checks and the gate."""
+    releases, partitions = Releases(config.output), find_partitions(config)
+    names = [partition.name for partition in partitions]
+    for name in set(accept) - set(names):
+        raise UserError(f"--accept: there is no partition {name!r}.{suggestion(name, names)}")
+    if current := releases.current():
+        releases.confirm(current)
+    lease = None
+    for day in partitions:
+        earlier = releases.verdict(day.folder_name)
+        if earlier and earlier.status == "published":
+            if earlier.signature != day.signature:
+                progress.say(f"{day.name} has changed since it was trained on; that is ignored")
+        elif not day.complete:
+            progress.say(f"{day.name} waits for its _SUCCESS file, or for daily.delay_minutes")
+        elif not earlier or earlier.signature != day.signature or day.name in accept:
+            lease = lease or Lease.take(config.output)
+            yield _take(config, day, releases, lease, day.name in accept)
+
+
+def _take(
+    config: Config, day: Partition, releases: Releases, lease: Lease, forced: bool
+) -> Verdict:
+    from clickrank.pipeline.training.export import export
+
+    progress.say(f"Taking {day.name}")
+    verdict = Verdict(day=day.name, signature=day.signature, status="published")
+    try:
+        with Cluster() as cluster:
+            job, release, current = _candidate(config, day, releases, cluster, forced)
+        output, maps = job.config.output, fitted_folder(job.config)
+        launch(job.config.train, lambda: claimed(job))
+        if current and not forced:
+            held_out, tolerance = job.splits.valid, config.daily.tolerance
+            if reasons := list(gate.objections(current, output, held_out, tolerance)):
+                releases.discard(release.folder, maps, release.fitted)
+                raise Rejected(reasons)
+    except Rejected as rejection:
+        verdict.status, verdict.reasons = "rejected", rejection.reasons
+        releases.record(day.folder_name, verdict)
+        return verdict
+    export(output, storage.join(output, BUNDLE))
+    lease.check()
+    releases.publish(release)
+    for old in reversed(list(islice(releases.lineage(), config.daily.keep_releases, None))):
+        releases.discard(old.folder, maps, old.fitted)
+    return verdict
+
+
+def _candidate(
+    config: Config, day: Partition, releases: Releases, cluster: Cluster, forced: bool
+) -> Candidate:
+    started, previous, limits = time.perf_counter(), releases.current(), config.daily
+    # The name holds all that the day's weights depend on, so a rerun may continue them.
+    origin = previous.folder if previous else [config.features, config.model, config.train.seed]
+    folder = f"days/{day.folder_name}-{storage.digest(day.signature, origin)[:8]}"
+    config, start_from = _settings(config, day, releases, previous, folder)
+    prepared, weighted = prepared_folder(config), bool(config.data.weight)
+    current = Scorer.load(releases.uri(previous.folder, BUNDLE)) if previous else None
+    try:
+        files = list(prepare_files(config, day.files, cluster).values())
+        check_found(files, day.name)
+        earlier, latest = _hold_out(config, parts_of(files), cluster)
+    except UserError as error:
+        if previous is None or isinstance(error.__cause__, OSError):
+            raise
+        raise Rejected([str(error)]) from error
+    whole = carve.survey(prepared, [Segment(parts=earlier.parts)], weighted, cluster)
+    if previous and current:
+        profile = checks.profile(whole, current.bundle.fitted.fields, current)
+        if not forced and (reasons := list(checks.objections(profile, previous.profiles, limits))):
+            raise Rejected(reasons)
+    segments = [previous.held_out, earlier] if previous else [earlier]
+    train = carve.downsampled(
+        carve.survey(prepared, segments, weighted, cluster), config.data, cluster
+    )
+    carve.check_trainable(train, day.name)
+    valid, none = (carve.survey(prepared, held, weighted, cluster) for held in ([latest], []))
+    config, chosen = with_defaults(config, train.rows, train.clicks)
+    recent = [*(previous.recent if previous else []), train][-limits.id_days :]
+    if previous and current:
+        fitted = refit(current.bundle.fitted, recent, fitted_folder(config), cluster)
+        profiles = [*previous.profiles, profile][-limits.baseline_days :]
+    else:
+        fitted = fit(config.features, train, fitted_folder(config), cluster)
+        profiles = [checks.profile(whole, fitted.fields, None)]
+    job = Job(config, chosen, carve.Splits(train=train, valid=valid, test=none), fitted)
+    release = Release(
+        folder=folder,
+        day=day.name,
+        day_folder=day.folder_name,
+        signature=day.signature,
+        previous=previous.folder if previous else None,
+        fitted=fitted.key,
+        held_out=latest,
+        recent=recent,
+        profiles=profiles,
+    )
+    job = replace(job, seconds=time.perf_counter() - started, start_from=start_from)
+    return Candidate(job, release, current)
+
+
+def _settings(
+    config: Config, day: Partition, releases: Releases, previous: Release | None, folder: str
+) -> tuple[Config, tuple[str, str] | None]:
+    """The day's own config, and the checkpoint that it starts from."""
+    own = {
+        "output": releases.uri(folder),
+        "data.train": [file.uri for file in day.files],
+        "data.prepared": prepared_folder(config),
+        # The latest rows are all of one time of day, so a calibration on them would mislead.
+        "evaluation.calibrate": False,
+    }
+    if previous is None:
+        return with_declared_lists(changed(config, own), day.files[0]), None
+    yesterday = releases.uri(previous.folder)
+    best = Checkpoints(yesterday).best()
+    config = as_trained(with_declared_lists(config, day.files[0]), best.trained, OWN_KEYS, REMEDY)
+    own |= {"train.epochs": config.daily.epochs, "train.validate_every": None}
+    return changed(config, own), (yesterday, best.name)
+
+
+def _hold_out(config: Config, parts: list[Part], cluster: Cluster) -> tuple[Segment, Segment]:
+    """A day's earlier rows and its latest: by `data.time`, or else by their order."""
+    rows = sum(part.rows for part in parts)
+    share = min(config.daily.holdout, carve.MOST_HELD_OUT_ROWS / rows)
+    if config.data.time:
+        cut = carve.latest_from(carve.sample_times(prepared_folder(config), parts, cluster), share)
+    else:
+        cut = rows - max(int(rows * share), 1)
+    rule = Rule(by="time" if config.data.time else "order")
+    return (
+        Segment(parts=parts, rule=rule.model_copy(update={"high": cut})),
+        Segment(parts=parts, rule=rule.model_copy(update={"low": cut})),
+    )

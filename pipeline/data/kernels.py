@@ -1,0 +1,54 @@
+"""Loops that numba compiles, but only once there is enough work to pay for loading it."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+INTERPRETED_ITEMS = 4000
+"""Importing numba and loading a kernel takes most of a second, and a first compile several."""
+_helpers: list[Callable[..., Any]] = []
+
+
+def helper(function: Function) -> Function:
+    """Lets kernels call a function, which stays plain Python and NumPy for all other callers."""
+    _helpers.append(function)
+    return function
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    from numba import njit
+    from numba.extending import register_jitable
+
+    for waiting in list(_helpers):
+        _register(register_jitable, waiting)
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return njit(function, cache=True, **options)
+    except RuntimeError:  # no folder is writable, as in a read-only container
+        return njit(function, **options)
+
+
+@cache
+def _register(register: Callable[..., Any], function: Callable[..., Any]) -> None:
+    register(function)
+
+
+def kernel(function: Function) -> Function:
+    """The size of the first argument is the measure of a call's work."""
+    spent = 0
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        nonlocal spent
+        spent += args[0].size + 1
+        if spent > INTERPRETED_ITEMS:
+            return _compiled(function)(*args)
+        with np.errstate(over="ignore"):
+            return function(*args)
+
+    return cast(Function, call)

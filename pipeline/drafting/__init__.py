@@ -1,0 +1,1 @@
+"""`init`: the one place where a column's role is guessed."""

@@ -1,0 +1,90 @@
+"""Finds out what columns a log has, and which is the label."""
+
+import csv
+import re
+from collections import Counter
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.cells.numbers import TRUTH
+from clickrank.pipeline.data.raw import RawFile, Wanted, json_lines, parquet
+from clickrank.pipeline.data.raw.chunks import match_column, match_columns
+from clickrank.pipeline.data.raw.delimited import SEPARATORS, find_header
+from clickrank.pipeline.data.raw.files import kind_of
+from clickrank.pipeline.data.raw.text import Text, open_text
+from clickrank.pipeline.errors import UserError
+
+SNIFFED_LINES = 200
+BINARY = {"0", "1", "-1", "0.0", "1.0", "-1.0", *TRUTH}
+
+
+def discover(file: RawFile, written: FileFormat, label: str) -> tuple[FileFormat, list[str], str]:
+    """How the file is written, its columns, and the label's name among them."""
+    with storage.reporting("read", file.uri):
+        if (kind := kind_of(file, written)) == "parquet":
+            with parquet.open_parquet(file) as opened:
+                names = list(parquet.paths_of(opened.schema_arrow))
+        else:
+            with open_text(file, written) as text:
+                if kind == "jsonl":
+                    names = list(json_lines.paths_of(json_lines.sample(text)))
+                else:
+                    written, names, label = _delimited(text, written, label, file.uri)
+    if not names:
+        raise UserError(f"{file.uri}, line 1: not one JSON object a line.")
+    names += [key for key in file.partitions if key not in names]
+    return written, names, match_columns(Wanted([label]), names, file.uri)[label]
+
+
+def _delimited(
+    text: Text, written: FileFormat, label: str, uri: str
+) -> tuple[FileFormat, list[str], str]:
+    header = find_header(text, written, [label], uri)
+    named = match_column(label, header.names, uri) is not None
+    if (
+        not written.columns
+        and (label.isdigit() or not named)
+        and (rows := _data_rows(text, written))
+    ):
+        position = _label_position(rows, label, uri)
+        label = "label" if label.isdigit() else label
+        columns = [f"c{index + 1}" for index in range(len(rows[0]))]
+        columns = [f"{name}_" if name == label else name for name in columns]
+        columns[position] = label
+        written = written.model_copy(update={"columns": columns})
+        header = find_header(text, written, [label], uri)
+    return written, [name.strip() for name in header.names], label
+
+
+def _data_rows(text: Text, written: FileFormat) -> list[list[str]] | None:
+    """The first rows, if even the very first is data: some column holds a label in all of them."""
+    lines = text.head[text.start :].decode(errors="replace").splitlines()[:SNIFFED_LINES]
+    lines = [line for line in lines[: -1 if len(text.head) >> 20 else None] if line.strip()]
+    try:
+        separator = written.separator or csv.Sniffer().sniff("\n".join(lines), SEPARATORS).delimiter
+        rows = list(csv.reader(lines, delimiter=separator))
+    except csv.Error:
+        return None
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    whole = [row for row in rows if len(row) == width]
+    numbered = rows[0] == list(map(str, range(width)))  # as pandas heads unnamed columns
+    return whole if len(rows[0]) == width and not numbered and _binary_columns(whole) else None
+
+
+def _binary_columns(rows: list[list[str]]) -> list[int]:
+    columns = ({cell.strip().lower() for cell in column} for column in zip(*rows, strict=True))
+    return [index for index, values in enumerate(columns) if values <= BINARY]
+
+
+def _label_position(rows: list[list[str]], label: str, uri: str) -> int:
+    binary = _binary_columns(rows)
+    if number := re.search(r"\d+$", label):
+        # People count from 1 and programs from 0; only a binary column can be meant.
+        wanted = [int(number[0]) - 1, int(number[0])]
+    else:
+        wanted = binary if len(binary) == 1 else [0]
+    for position in wanted:
+        if position in binary:
+            return position
+    choices = ", ".join(str(position + 1) for position in binary)
+    raise UserError(f"{uri} has no header. Give --label the number of a binary column: {choices}.")

@@ -1,0 +1,185 @@
+"""Drafts a config from a sample of a log."""
+
+import re
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+import yaml
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.cells import numbers, times
+from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.fields import HOUR
+from clickrank.pipeline.data.raw import RawFile, Wanted, find_files
+from clickrank.pipeline.data.raw.chunks import loose
+from clickrank.pipeline.data.raw.files import fixed_root
+from clickrank.pipeline.data.raw.sample import sample
+from clickrank.pipeline.drafting.columns import discover
+from clickrank.pipeline.drafting.roles import Column, Role
+from clickrank.pipeline.errors import UserError
+
+SAMPLE_ROWS = 50_000
+SAMPLE_CELLS = 10_000_000
+SORTED_CORRELATION = 0.9
+
+
+@dataclass
+class Draft:
+    output: str
+    data: dict[str, Any]
+    rows: int
+    dense: list[Any] = field(default_factory=list)
+    sparse: list[Any] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    split_note: str = "validation and test rows are drawn at random"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        features = {"dense": self.dense, "sparse": self.sparse}
+        return {"output": self.output, "data": self.data, "features": features}
+
+    def leave_out(self, name: str, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(name)
+
+    def to_yaml(self) -> str:
+        lines = [
+            f"# Drafted by `clickrank init` from {self.rows:,} rows. Check the columns' roles."
+        ]
+        lines += [f"output: {_flow(self.output)}", "data:"]
+        for key, value in self.data.items():
+            note = f"  # {self.split_note}" if key == "split" else ""
+            note = "  # the file has no header" if key == "columns" else note
+            lines.append(f"  {key}: {_flow(value)}{note}")
+        lines.append("features:")
+        if self.dense:
+            lines += ["  # Numbers", f"  dense: {_flow(self.dense)}"]
+        if all(isinstance(feature, str) for feature in self.sparse):
+            lines += ["  # Ids", f"  sparse: {_flow(self.sparse)}"] * bool(self.sparse)
+        else:
+            lines += ["  # Ids", "  sparse:", *(f"    - {_flow(f)}" for f in self.sparse)]
+        for reason, names in self.left_out.items():
+            note = f"Left out, {ascii(reason)[1:-1]}: {', '.join(map(repr, names))}"
+            lines += textwrap.wrap(note, 100, initial_indent="# ", subsequent_indent="#   ")
+        return "\n".join(lines) + "\n"
+
+
+def _flow(value: Any) -> str:
+    text = yaml.safe_dump(
+        [value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=90
+    )
+    return text.strip()[1:-1].replace("\n", "\n    ")
+
+
+def draft(source: str, label: str, written: FileFormat) -> Draft:
+    files = find_files([source], "LOG")
+    written, names, label = discover(files[0], written, label)
+    repeated = {key for key, count in Counter(names).items() if count > 1}
+    frame, labels, semicolons = _sample(
+        files, written, [n for n in names if n not in repeated], label
+    )
+    stem = re.sub(r"[^\w-]", "_", storage.name_of(fixed_root(source)).split(".")[0]) or "log"
+    found = Draft(f"runs/{stem}", {"train": source, "label": label}, len(frame))
+    found.data |= written.model_dump(exclude_defaults=True)
+    for name in sorted(repeated):
+        found.leave_out(name, "several columns have the name")
+    roles = {
+        column.name: Column(column, labels, written, semicolons).role()
+        for column in frame
+        if column.name != label
+    }
+    _assign(
+        found,
+        {
+            n: Role("out", reason="the label again") if loose(n) == loose(label) else r
+            for n, r in roles.items()
+        },
+    )
+    if not found.dense and not found.sparse:
+        reasons = "; ".join(f"{', '.join(n)}: {reason}" for reason, n in found.left_out.items())
+        raise UserError(f"{source} has no column that could be a feature ({reasons}).")
+    return found
+
+
+def _sample(
+    files: list[RawFile], written: FileFormat, names: list[str], label: str
+) -> tuple[pl.DataFrame, np.ndarray, bool]:
+    wanted = Wanted(names, frozenset(names), frozenset(names) - {label}, label)
+    chunks = list(sample(files, written, wanted, min(SAMPLE_ROWS, SAMPLE_CELLS // len(names))))
+    frame = pl.DataFrame({n: _joined([chunk.frame[n] for chunk in chunks]) for n in names})
+    semicolons = chunks[0].semicolons
+    labels = numbers.parse_labels(frame[label], context := Context(written, semicolons))
+    if len(context.problems) > 0.01 * len(frame):
+        raise UserError(f"{files[0].uri}: {min(context.problems.values())}.")
+    sound = np.delete(np.arange(len(frame)), list(context.problems))
+    return frame[sound], labels[sound].clip(0), semicolons
+
+
+def _joined(parts: list[pl.Series]) -> pl.Series:
+    """Days may differ in a column's type, or lack it."""
+    typed = [part for part in parts if part.null_count() < len(part)] or parts
+    dtypes = {part.dtype for part in typed}
+    nested = [dtype for dtype in dtypes if dtype.is_nested()]
+    dtype = nested[0] if nested else dtypes.pop() if len(dtypes) == 1 else pl.String
+    return pl.concat([part.cast(dtype, strict=False) for part in parts])
+
+
+def _assign(found: Draft, roles: dict[str, Role]) -> None:
+    lists: dict[str, dict[str, Any]] = {}
+    for name, role in roles.items():
+        if role.kind == "list":
+            found.sparse.append(lists.setdefault(name, {"name": name, **role.options}))
+        elif role.kind in ("id", "number"):
+            (found.sparse if role.kind == "id" else found.dense).append(name)
+        elif role.kind == "out":
+            found.leave_out(name, role.reason if name.strip() else "a row id, with no name")
+    for name, role in roles.items():
+        if role.kind == "weights":
+            owners = (
+                feature
+                for owner, feature in lists.items()
+                if np.array_equal(roles[owner].values, role.values)  # type: ignore[arg-type]
+                and feature.get("separator") == role.options["separator"]
+                and not {"weights", "weight_separator"} & set(feature)
+            )
+            if feature := next(owners, None):
+                feature["weights"] = name
+            else:
+                found.leave_out(name, role.reason)
+    found.data["split"] = {"by": "fraction"}
+    for name, role in roles.items():
+        if role.kind == "time" and role.values is not None:
+            _add_time(found, name, role, set(roles))
+
+
+def _add_time(found: Draft, name: str, role: Role, taken: set[str]) -> None:
+    moments = np.asarray(role.values)
+    known = moments[moments != times.MISSING]
+    hours = known // HOUR
+    parts = [
+        p for p, codes in {"hour": hours % 24, "weekday": hours // 24}.items() if np.ptp(codes)
+    ]
+    ranks = np.unique(moments, return_inverse=True)[1]
+    splits = "time" not in found.data and len(known) == len(moments) and ranks.max() >= 9
+    # A log that was shuffled on purpose is split as it was meant to be.
+    if splits and abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) > SORTED_CORRELATION:
+        found.data = {**found.data, "time": name}
+        found.data["split"] = {**found.data.pop("split"), "by": "time"}
+        found.split_note = "the log is in time order, so its latest rows are held out"
+    elif splits:
+        found.split_note = f"to hold out the latest rows, use by: time, and time: {name!r}"
+    if found.data.get("time") == name and np.ptp(hours) < 24 * 10:
+        parts = [part for part in parts if part != "weekday"]  # training would lack the last days
+    for part in parts:
+        feature = f"{name}_{part}"
+        found.sparse.append(
+            {"name": feature + "_" * (feature in taken), "column": name, "part": part}
+        )
+    if parts or found.data.get("time") == name:
+        found.data |= role.options
+    else:
+        found.leave_out(name, "a time that hardly varies")

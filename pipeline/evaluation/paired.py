@@ -1,0 +1,114 @@
+"""Differences between two models on the same rows, with standard errors.
+
+AUC's error is DeLong's. Where rows carry a user, a user's rows count as one draw.
+"""
+
+from collections.abc import Callable, Iterator
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from clickrank.pipeline.data.cells.ids import MISSING
+from clickrank.pipeline.evaluation.breakdown import each_slice, new_tally
+from clickrank.pipeline.evaluation.tally import Tally, losses
+
+USER_BUCKETS = 4096
+"""Users are hashed into this many, which keeps draws independent and memory bounded."""
+FEWEST_DRAWS = 10
+
+Key = tuple[int, int]
+
+
+class PairedRows(NamedTuple):
+    first: np.ndarray
+    second: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    slices: np.ndarray
+    users: np.ndarray | None
+
+
+class Difference(NamedTuple):
+    first: float
+    second: float
+    error: float
+
+    @property
+    def change(self) -> float:
+        return self.second - self.first
+
+    def interval(self, level: float) -> tuple[float, float]:
+        margin = NormalDist().inv_cdf((1 + level) / 2) * self.error
+        return self.change - margin, self.change + margin
+
+
+class Paired(NamedTuple):
+    rows: int
+    auc: Difference | None
+    logloss: Difference | None
+    tallies: tuple[Tally, Tally]
+
+
+class _Influence:
+    """Each row's pull on a model's AUC and logloss."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally, (_, clicked, unclicked) = tally, tally.bins
+        self._auc, self._logloss, self._weight = tally.auc(), tally.logloss(), tally.weight
+        if self._auc is not None:
+            below = (np.cumsum(unclicked) - unclicked / 2) / unclicked.sum()
+            above = 1 - (np.cumsum(clicked) - clicked / 2) / clicked.sum()
+            self._pulls = np.stack(
+                [(above - self._auc) / unclicked.sum(), (below - self._auc) / clicked.sum()]
+            )
+
+    def __call__(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        pulls = np.zeros((2, len(logits)))
+        if self._auc is not None:
+            keys = self._tally.bins.keys
+            bins = np.searchsorted(keys, self._tally.keys_of(logits)).clip(max=len(keys) - 1)
+            pulls[0] = self._pulls[labels.astype(int), bins]
+        if self._logloss is not None:
+            pulls[1] = (losses(logits, labels) - self._logloss) / self._weight
+        return pulls
+
+
+def compare_rows(stream: Callable[[], Iterator[PairedRows]]) -> dict[Key, Paired]:
+    """By slice; (0, 0) is the whole. It passes over the rows twice."""
+    tallies: dict[Key, tuple[Tally, Tally]] = {(0, 0): (Tally(), Tally())}
+    for rows in stream():
+        for key, at in each_slice(rows.slices):
+            pair = tallies.setdefault(key, (new_tally(key), new_tally(key)))
+            for tally, logits in zip(pair, (rows.first, rows.second), strict=True):
+                tally.add(logits[at], rows.labels[at], rows.weights[at])
+    influences = {key: [_Influence(tally) for tally in pair] for key, pair in tallies.items()}
+    squares = {key: np.zeros(3) for key in tallies}  # of AUC's pulls, of logloss's, and the draws
+    by_user = {key: np.zeros((3, USER_BUCKETS)) for key in tallies}
+    for rows in stream():
+        for key, at in each_slice(rows.slices):
+            first, second, labels = *influences[key], rows.labels[at]
+            pulls = (
+                second(rows.second[at], labels) - first(rows.first[at], labels)
+            ) * rows.weights[at]
+            pulls = np.vstack([pulls, np.ones(len(at))])
+            known = np.zeros(len(at), bool) if rows.users is None else rows.users[at] != MISSING
+            squares[key] += np.square(pulls[:, ~known]).sum(axis=1)
+            if rows.users is not None:
+                buckets = rows.users[at][known] % USER_BUCKETS
+                by_user[key] += [np.bincount(buckets, pull[known], USER_BUCKETS) for pull in pulls]
+    found = {}
+    for key, (one, other) in sorted(tallies.items()):
+        draws = squares[key][2] + np.count_nonzero(by_user[key][2])
+        variances = (
+            (squares[key][:2] + np.square(by_user[key][:2]).sum(axis=1)) * draws / max(draws - 1, 1)
+        )
+        errors = np.sqrt(variances).tolist() if draws >= FEWEST_DRAWS else [np.inf] * 2
+        auc, logloss = (
+            None if a is None or b is None else Difference(a, b, error)
+            for a, b, error in zip(
+                (one.auc(), one.logloss()), (other.auc(), other.logloss()), errors, strict=True
+            )
+        )
+        found[key] = Paired(one.rows, auc, logloss, (one, other))
+    return found

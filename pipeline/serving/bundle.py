@@ -1,0 +1,121 @@
+"""A bundle: all that scoring needs, as JSON, safetensors and ONNX."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+from pydantic import BaseModel
+
+from clickrank.models.layout import Layout
+from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.load import with_overrides
+from clickrank.pipeline.data.encoder import HASH, Encoder
+from clickrank.pipeline.data.fitted import Fitted
+from clickrank.pipeline.data.id_map import on_disk
+from clickrank.pipeline.data.raw.chunks import loose
+from clickrank.pipeline.data.raw.delimited import find_header
+from clickrank.pipeline.data.raw.files import RawFile, kind_of
+from clickrank.pipeline.data.raw.text import open_text
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation.calibration import Calibration
+
+MANIFEST = "bundle.json"
+IDS, TABLES, HEAD = "ids.bin", "tables.safetensors", "head.onnx"
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+class File(BaseModel):
+    size: int
+    checksum: str
+
+
+class Origin(BaseModel):
+    output: str
+    checkpoint: str
+    model: str
+    label: str
+    other_columns: list[str]
+    """Columns that training read and scoring does not."""
+    exported: str
+    clickrank: str
+
+
+class Bundle(storage.Stored):
+    """Written last. The files lie in a folder named `version`, so no export overwrites any."""
+
+    version: str
+    origin: Origin
+    encoder: Encoder
+    fitted: Fitted
+    layout: Layout
+    calibration: Calibration
+    precision: Precision
+    files: dict[str, File]
+
+
+class Pointer(storage.Stored):
+    """A file that stands for a bundle, such as the daily loop's `current`."""
+
+    bundle: str
+    """Relative to the pointer's folder."""
+
+
+def find_bundle(uri: str) -> tuple[str, Bundle]:
+    """The folder that holds the bundle's files, and its manifest."""
+    if storage.find(uri):
+        parent = uri.rpartition("/")[0]
+        pointer = None if storage.name_of(uri) == MANIFEST else storage.load(uri, Pointer)
+        uri = storage.join(parent, pointer.bundle) if pointer else parent
+    bundle = storage.load(storage.join(uri, MANIFEST), Bundle)
+    if bundle is None:
+        raise UserError(
+            f"{uri} is not a bundle: it has no {MANIFEST}. `clickrank export` makes one."
+        )
+    if bundle.encoder.hash != HASH or not bundle.version.isalnum():
+        raise storage.Damaged(f"{storage.join(uri, MANIFEST)} is damaged.")
+    return storage.join(uri, bundle.version), bundle
+
+
+def format_of_logs(bundle: Bundle, file: RawFile, overrides: list[str]) -> FileFormat:
+    """As the training logs were written, except that this file may have a header."""
+    written = bundle.encoder.written
+    if written.columns and kind_of(file, written) == "csv":
+        headed, names = written.model_copy(update={"columns": None}), bundle.encoder.wanted.names
+        with storage.reporting("read", file.uri), open_text(file, written) as text:
+            found = set(map(loose, find_header(text, headed, names, file.uri).names))
+        written = headed if found >= set(map(loose, names)) else written
+    return with_overrides(written, overrides)
+
+
+def write_file(uri: str, chunks: Iterable[Any]) -> File:
+    size, checksum = 0, xxhash.xxh3_128()
+
+    def counted() -> Iterator[Any]:
+        nonlocal size
+        for chunk in chunks:
+            size += memoryview(chunk).nbytes
+            checksum.update(chunk)
+            yield chunk
+
+    storage.write(uri, counted())
+    return File(size=size, checksum=checksum.hexdigest())
+
+
+def map_file(folder: str, bundle: Bundle, name: str, verify: bool) -> np.ndarray:
+    """A file's bytes, memory-mapped. A remote one is first copied to a temporary file."""
+    uri, expected = storage.join(folder, name), bundle.files[name]
+    with on_disk(uri) as path, storage.reporting("read", uri):
+        if os.path.getsize(path) != expected.size:
+            raise storage.Damaged(f"{uri} is damaged: it has the wrong size.")
+        if verify:
+            # Read, not mapped, so that checking a table does not make it resident.
+            checksum = xxhash.xxh3_128()
+            for chunk in storage.stream(path):
+                checksum.update(chunk)
+            if checksum.hexdigest() != expected.checksum:
+                raise storage.Damaged(f"{uri} is damaged: its checksum is wrong.")
+        return np.asarray(np.memmap(path, np.uint8, "r"))

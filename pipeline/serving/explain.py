@@ -1,0 +1,212 @@
+"""What a model has learned: each column's importance, and its largest weights and pairs."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import combinations, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.cells import ids
+from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.encoder import Column, column_of, weights_name
+from clickrank.pipeline.data.fields import Bags, code_hashes, crossed, pairing
+from clickrank.pipeline.data.lookup import pair_row
+from clickrank.pipeline.data.raw import RawFile
+from clickrank.pipeline.data.raw.sample import sample
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation.tally import Tally
+from clickrank.pipeline.serving.scorer import Scorer
+
+WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+MISSING = "(missing)"
+PERMUTATIONS = 3
+MOST_PAIRS_A_ROW = 256
+
+Names = dict[int, str]
+
+
+class Importance(NamedTuple):
+    feature: str
+    logloss_rise: float
+    auc_fall: float | None
+
+
+class Weight(NamedTuple):
+    what: str
+    weight: float
+    rows: int
+    """Of the sample."""
+
+
+class Explainer:
+    def __init__(
+        self, scorer: Scorer, files: list[RawFile], written: FileFormat, rows: int
+    ) -> None:
+        self._scorer, self._fields = scorer, scorer.bundle.fitted.fields
+        label = Column(kind="label", source=scorer.bundle.origin.label)
+        columns = [*scorer.bundle.encoder.columns, label]
+        encoder = scorer.bundle.encoder.model_copy(update={"written": written, "columns": columns})
+        self._context, self._frames, tables = Context(written), [], []
+        for chunk in sample(files, written, encoder.wanted, rows):
+            table, problems = encoder.encode(chunk.frame, chunk.semicolons)
+            tables.append(table.take(np.delete(np.arange(len(table)), list(problems))))
+            self._frames.append(chunk.frame)
+        self.table = pa.concat_tables(tables).combine_chunks()
+        if not len(self.table):
+            raise UserError(
+                f"{files[0].uri} has no rows that can be read: {min(problems.values())}."
+            )
+        self._bags = self._fields.named_bags(self.table)
+
+    def importances(self) -> list[Importance]:
+        """How much worse the model gets when a feature's cells are shuffled among the rows."""
+        draw, base = np.random.default_rng(0), self._tally(self.table)
+        features: dict[Column, list[str]] = {}
+        for feature in (*self._fields.features.sparse, *self._fields.features.dense):
+            features.setdefault(column_of(feature), []).append(feature.name)
+        found = []
+        for column, names in features.items():
+            tallies = [self._tally(self._shuffled(column, draw)) for _ in range(PERMUTATIONS)]
+            rise = np.mean([tally.logloss() or 0 for tally in tallies]) - (base.logloss() or 0)
+            auc = base.auc()
+            fall = auc and float(auc - np.mean([tally.auc() or 0 for tally in tallies]))
+            found.append(Importance(", ".join(names), float(rise), fall))
+        return sorted(found, key=lambda importance: -importance.logloss_rise)
+
+    def _shuffled(self, column: Column, draw: np.random.Generator) -> pa.Table:
+        table, order = self.table, draw.permutation(len(self.table))
+        for name in [column.name, *[weights_name(column)] * column.weighted]:
+            table = table.set_column(table.column_names.index(name), name, table[name].take(order))
+        return table
+
+    def _tally(self, table: pa.Table) -> Tally:
+        tally = Tally()
+        tally.add(
+            self._scorer.logits(table), table["label"].to_numpy().clip(0), np.ones(len(table))
+        )
+        return tally
+
+    def weights(self, top: int) -> list[Weight]:
+        """The largest linear weights, of ids with a row of their own."""
+        found = []
+        for index, field in enumerate(self._scorer.bundle.layout.fields[: len(self._fields.ids)]):
+            if field.linear:
+                hashes, counts = np.unique(self._bags[field.name].hashes, return_counts=True)
+                rows, own = self._rows(index, hashes)
+                found += [
+                    (float(rows[i, -1]), int(counts[i]), [(field.name, int(hashes[i]))])
+                    for i in _largest(rows[:, -1] * own, top)
+                ]
+        return self._named(found, top)
+
+    def pairs(self, top: int) -> list[Weight]:
+        """The largest second-order terms among the pairs of ids that occur together."""
+        found = []
+        fields = self._scorer.bundle.layout.fields
+        for left, right in self._field_pairs():
+            sides = [self._bags[fields[index].name] for index in (left, right)]
+            i, j, _ = pairing(*sides, MOST_PAIRS_A_ROW)  # type: ignore[call-arg,arg-type]
+            keys = crossed(*sides, MOST_PAIRS_A_ROW).hashes  # type: ignore[call-arg,arg-type]
+            _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+            first, second = sides[0].hashes[i[firsts]], sides[1].hashes[j[firsts]]
+            terms = self._terms(left, right, first, second)
+            for at in _largest(terms, top):
+                named = [(fields[left].name, int(first[at])), (fields[right].name, int(second[at]))]
+                found.append((float(terms[at]), int(counts[at]), named))
+        return self._named(found, top)
+
+    def _field_pairs(self) -> list[tuple[int, int]]:
+        layout = self._scorer.bundle.layout
+        if layout.pairs:
+            return layout.pairs.fields
+        factored = self._scorer.bundle.origin.model in ("fm", "ffm", "deepfm")
+        return list(combinations(self._embedded(), 2)) if factored else []
+
+    def _embedded(self) -> list[int]:
+        return [i for i, field in enumerate(self._scorer.bundle.layout.fields) if field.embedded]
+
+    def _terms(self, left: int, right: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        layout = self._scorer.bundle.layout
+        if layout.pairs:
+            rows = pair_row(left, right, first, second, layout.pairs.rows)
+            return self._scorer.tables.rows(len(layout.tables) - 1, rows)[:, 0]
+        (a, a_own), (b, b_own), embedded = (
+            self._rows(left, first),
+            self._rows(right, second),
+            self._embedded(),
+        )
+        a, b = (rows[:, : layout.dims[0]] for rows in (a, b))
+        if self._scorer.bundle.origin.model == "ffm":
+            a = np.split(a, len(embedded), axis=1)[embedded.index(right)]
+            b = np.split(b, len(embedded), axis=1)[embedded.index(left)]
+        return (a * b).sum(axis=1) * a_own * b_own
+
+    def _rows(self, field: int, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids' rows, and whether each is the id's own."""
+        bundle = self._scorer.bundle
+        table = bundle.layout.fields[field].table
+        rows = self._scorer.table_rows(table, hashes)
+        described = bundle.fitted.tables[bundle.layout.tables[table].name]
+        own = (rows >= described.shared_rows) | (described.own_rows == 0)
+        return self._scorer.tables.rows(table, rows), own
+
+    def _named(
+        self, found: list[tuple[float, int, list[tuple[str, int]]]], top: int
+    ) -> list[Weight]:
+        largest = heapq.nlargest(top, found, key=lambda item: abs(item[0]))
+        names = {name: self._names(name) for name in {n for item in largest for n, _ in item[2]}}
+        return [
+            Weight(" & ".join(f"{name}={names[name][key]}" for name, key in parts), weight, rows)
+            for weight, rows, parts in largest
+        ]
+
+    def _names(self, name: str) -> Names:
+        """The original value behind each of a field's hashes."""
+        features = self._fields.features
+        for feature, scaling in zip(features.dense, self._fields.scalings, strict=True):
+            if feature.name == name:
+                bounds = pairwise([-np.inf, *scaling.edges, np.inf])
+                return _coded([f"[{low:g}, {high:g})" for low, high in bounds])
+        for sparse in features.sparse:
+            if sparse.name == name and sparse.part:
+                return _coded(WEEKDAYS if sparse.part == "weekday" else list(map(str, range(24))))
+            if sparse.name == name:
+                return dict(self._values(column_of(sparse)))
+        cross = next(cross for cross in features.crosses if cross.name == name)
+        bags, names = self._bags[cross.of[0]], self._names(cross.of[0])
+        for factor in cross.of[1:]:
+            bags, names = self._joined(bags, names, factor, cross.max_length)
+        return names
+
+    def _joined(self, left: Bags, names: Names, factor: str, most: int) -> tuple[Bags, Names]:
+        right, others = self._bags[factor], self._names(factor)
+        (i, j, _), both = pairing(left, right, most), crossed(left, right, most)
+        keys = zip(
+            both.hashes.tolist(), left.hashes[i].tolist(), right.hashes[j].tolist(), strict=True
+        )
+        return both, {key: f"{names[first]}*{others[second]}" for key, first, second in keys}
+
+    def _values(self, column: Column) -> Iterator[tuple[int, str]]:
+        for frame in self._frames:
+            cells: pl.Series = frame[column.source]
+            if column.kind == "ids":
+                cells = ids.split(cells, column.separator, self._context)[1]
+            text = ids.as_text(cells, self._context)
+            if column.weight_separator:
+                text = ids.split_weights(text, column.weight_separator)[0]
+            text = ids.canonical(text.unique(), self._context)
+            hashes = ids.hash_text(text, self._context).view(np.uint64).tolist()
+            yield from zip(hashes, (value or MISSING for value in text), strict=True)
+
+
+def _coded(names: list[str]) -> Names:
+    hashes = code_hashes(np.arange(-1, len(names))).tolist()
+    return dict(zip(hashes, [MISSING, *names], strict=True))
+
+
+def _largest(values: np.ndarray, top: int) -> list[int]:
+    return [at for at in np.argsort(-np.abs(values))[:top].tolist() if values[at]]

@@ -1,0 +1,48 @@
+"""Holds the bundle that is being served, and swaps it when the one at its URI changes."""
+
+import time
+from collections.abc import Callable
+
+from clickrank.pipeline import progress
+from clickrank.pipeline.data.kernels import INTERPRETED_ITEMS
+from clickrank.pipeline.serving.bundle import find_bundle
+from clickrank.pipeline.serving.scorer import Scorer
+
+POLLS_BEFORE_RETRY = 5
+
+
+class Follower:
+    def __init__(self, uri: str, threads: int | None = None) -> None:
+        self._uri, self._threads = uri, threads
+        self.scorer = self._warmed(Scorer(*find_bundle(uri), threads))
+        """Read it once a request: requests under way finish on the bundle that they began with."""
+        self.problem: str | None = None
+        self.on_swap: Callable[[bool], None] = lambda succeeded: None
+
+    @staticmethod
+    def _warmed(scorer: Scorer) -> Scorer:
+        """Proves that it scores, and compiles the kernels so that no request waits for that."""
+        origin, features = scorer.bundle.origin, scorer.bundle.fitted.fields.features
+        row = {f.source: "0" for f in features.sparse if not f.part} | {origin.label: None}
+        scorer.predict([row] * (INTERPRETED_ITEMS + 1))
+        return scorer
+
+    def refresh(self) -> bool:
+        """Says whether all is well."""
+        try:
+            folder, bundle = find_bundle(self._uri)
+            if bundle.version != self.scorer.bundle.version:
+                self.scorer = self._warmed(Scorer(folder, bundle, self._threads))
+                progress.say(f"Now serving {bundle.version}")
+                self.on_swap(True)
+            self.problem = None
+        except Exception as error:  # whatever is wrong with the new bundle, the old one serves on
+            if str(error) != self.problem:
+                progress.say(f"Still serving {self.scorer.bundle.version}: {error}")
+                self.on_swap(False)
+            self.problem = str(error)
+        return self.problem is None
+
+    def follow(self, every_seconds: float) -> None:
+        while True:
+            time.sleep(every_seconds * (1 if self.refresh() else POLLS_BEFORE_RETRY))

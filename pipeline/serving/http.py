@@ -1,0 +1,176 @@
+"""The HTTP service."""
+
+import time
+from typing import Annotated, Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import HTTPException, RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.serving.follower import Follower
+from clickrank.pipeline.serving.inputs import BadRow
+
+ROUTES = {"/predict", "/rank", "/health", "/ready", "/metrics", "/openapi.json"}
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+Row = dict[str, Any]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class PredictRequest(Body):
+    rows: list[Row]
+
+
+class Probabilities(BaseModel):
+    probabilities: list[float]
+    version: str
+
+
+class RankRequest(Body):
+    context: Row = {}
+    """Features that all candidates share."""
+    candidates: list[Row]
+    k: Annotated[int, Field(ge=1, strict=True)] | None = None
+
+
+class Ranked(BaseModel):
+    index: int
+    probability: float
+
+
+class Ranking(BaseModel):
+    ranking: list[Ranked]
+    version: str
+
+
+class Readiness(BaseModel):
+    version: str
+    model: str
+    columns: list[str]
+    newer_bundle_refused: bool
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class _Measures:
+    def __init__(self) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        names: dict[str, Any] = {"namespace": "clickrank", "registry": registry}
+        self.requests = prometheus.Counter("requests", "Answered", ["path", "status"], **names)
+        self.seconds = prometheus.Histogram(
+            "request_seconds", "Time to answer", ["path"], buckets=SECONDS, **names
+        )
+        self.rows = prometheus.Counter("rows", "Rows scored", **names)
+        self.swaps = prometheus.Counter("bundle_swaps", "New bundles", ["result"], **names)
+        self.bundle = prometheus.Info("bundle", "The bundle being served", **names)
+
+
+class _Guard:
+    """Measures each request, and stops reading a body at the limit."""
+
+    def __init__(self, app: ASGIApp, measures: _Measures, max_body_bytes: int) -> None:
+        self._app, self._measures, self._limit = app, measures, max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        path = scope["path"] if scope["path"] in ROUTES else "other"
+        started, received = time.perf_counter(), 0
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > self._limit:
+                raise HTTPException(413, f"The body is over the limit of {self._limit:,} bytes.")
+            return message
+
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._measures.requests.labels(path, message["status"]).inc()
+                self._measures.seconds.labels(path).observe(time.perf_counter() - started)
+            await send(message)
+
+        await self._app(scope, limited, counted)
+
+
+def create_app(follower: Follower, max_rows: int, max_body_bytes: int) -> FastAPI:
+    # No /docs page: it would load scripts from another site.
+    app = FastAPI(title="clickrank", docs_url=None, redoc_url=None)
+    measures = _Measures()
+    app.add_middleware(_Guard, measures=measures, max_body_bytes=max_body_bytes)
+    follower.on_swap = lambda ok: measures.swaps.labels("served" if ok else "refused").inc()
+    problems: dict[int | str, Any] = {status: {"model": Problem} for status in (400, 413, 422)}
+
+    def admit(rows: int) -> None:
+        if rows > max_rows:
+            raise HTTPException(413, f"{rows:,} rows are over the limit of {max_rows:,}.")
+
+    @app.post("/predict", responses=problems)
+    def predict(request: PredictRequest) -> Probabilities:
+        """The click probability of each raw row."""
+        admit(len(request.rows))
+        scorer = follower.scorer
+        probabilities = scorer.predict(request.rows).tolist()
+        measures.rows.inc(len(probabilities))
+        return Probabilities(probabilities=probabilities, version=scorer.bundle.version)
+
+    @app.post("/rank", responses=problems)
+    def rank(request: RankRequest) -> Ranking:
+        """The best `k` candidates for one context, best first."""
+        admit(len(request.candidates))
+        # The context is copied into every row, so a small body could stand for a huge one.
+        if len(str(request.context)) * len(request.candidates) > 16 * max_body_bytes:
+            raise HTTPException(413, "The context is too large for this many candidates.")
+        scorer = follower.scorer
+        best = scorer.rank(request.context, request.candidates, request.k)
+        measures.rows.inc(len(request.candidates))
+        ranking = [Ranked(index=index, probability=probability) for index, probability in best]
+        return Ranking(ranking=ranking, version=scorer.bundle.version)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """The process is alive."""
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> Readiness:
+        """A bundle is loaded and has scored. The port opens only once that is so."""
+        scorer = follower.scorer
+        return Readiness(
+            version=scorer.bundle.version,
+            model=scorer.bundle.origin.model,
+            columns=scorer.columns,
+            newer_bundle_refused=follower.problem is not None,
+        )
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
+        """In Prometheus's text format."""
+        measures.bundle.info({"version": follower.scorer.bundle.version})
+        text = prometheus.generate_latest(measures.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    app.add_exception_handler(UserError, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> JSONResponse:
+    detail = str(error)
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    elif isinstance(error, BadRow) and request.url.path == "/rank":
+        detail = detail.replace("Row", "With the context, candidate", 1)
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, 422)

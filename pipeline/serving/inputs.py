@@ -1,0 +1,73 @@
+"""Rows as callers hand them over (dicts, or a pandas, Polars or Arrow table) to a frame."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from clickrank.pipeline.data.raw import Wanted, dicts, parquet
+from clickrank.pipeline.data.raw.chunks import match_columns
+from clickrank.pipeline.errors import UserError, excerpt, suggestion
+
+
+class BadRow(UserError):
+    def __init__(self, row: int, reason: str) -> None:
+        super().__init__(row, reason)
+        self.row, self.reason = row, reason
+
+    def __str__(self) -> str:
+        return f"Row {self.row}: {self.reason}{'' if self.reason[-1] in '.?' else '.'}"
+
+
+def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFrame, dict[int, str]]:
+    """`harmless` are keys that are known not to be misspelt features."""
+    if isinstance(rows, Sequence) and not isinstance(rows, str):
+        return _from_dicts(rows, wanted, harmless)
+    if type(rows).__module__.startswith("pandas"):
+        try:
+            rows = pa.Table.from_pandas(rows, preserve_index=False)
+        except (pa.ArrowException, OverflowError):  # a column of mixed Python objects
+            match_columns(
+                wanted._replace(names=[n for n in wanted.names if "." not in n]),
+                list(map(str, rows.columns)),
+                "The table",
+            )
+            return _from_dicts(rows.to_dict("records"), wanted, set(rows.columns))
+    if not isinstance(rows, pl.DataFrame | pa.Table | pa.RecordBatch):
+        raise TypeError(
+            f"expected a list of dicts, or a pandas, Polars or Arrow table: {type(rows)}"
+        )
+    known = parquet.paths_of(pa.schema(rows.schema))
+    paths = {n: known[c] for n, c in match_columns(wanted, list(known), "The table").items()}
+    return parquet.select(rows.select(list({path[0] for path in paths.values()})), paths), {}
+
+
+def _from_dicts(
+    rows: Sequence[Any], wanted: Wanted, harmless: set[str]
+) -> tuple[pl.DataFrame, dict[int, str]]:
+    names, flat = set(wanted.names), set()
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise BadRow(index, "it is not a mapping of features to values")
+        if not names <= row.keys():
+            _check_spelling(index, row, names, harmless)
+            flat |= names & row.keys()
+        elif len(flat) < len(names):
+            flat = set(names)
+    paths = {name: (name,) if name in flat else tuple(name.split(".")) for name in wanted.names}
+    if dotted := [name for name in flat if "." in name]:  # some rows may nest what others do not
+        rows = [{n: dicts.value_at(row, n.split(".")) for n in dotted} | dict(row) for row in rows]
+    return dicts.to_frame(rows, paths, wanted)
+
+
+def _check_spelling(
+    index: int, row: Mapping[str, Any], names: set[str], harmless: set[str]
+) -> None:
+    """A feature may be left out, but not by a row with a key that could have been meant for it."""
+    keys = {".".join(path) for path in dicts.paths_in(row)} | (names & row.keys())
+    absent = names - keys
+    for key in sorted(keys - names - harmless) if absent else ():
+        if not any(name.startswith(f"{key}.") for name in absent):  # a null object
+            hint = suggestion(key, absent) or f" If {min(absent)!r} is missing, send it as null."
+            raise BadRow(index, f"{excerpt(key)} is no feature of this model.{hint}")

@@ -1,0 +1,143 @@
+"""Scores whole logs, in input order."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from importlib.util import find_spec
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from clickrank.pipeline import progress, storage
+from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.pieces import Encoded, Scan, work_in
+from clickrank.pipeline.data.raw import RawFile
+from clickrank.pipeline.data.raw.chunks import PIECE_BYTES
+from clickrank.pipeline.data.reader import prefetched
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation.tally import sigmoid
+from clickrank.pipeline.serving.bundle import Bundle
+from clickrank.pipeline.serving.scorer import Scorer
+
+PROBABILITY = "probability"
+ROW_GROUP_ROWS = 1 << 18
+BAD_ROWS_SHOWN = 20
+
+
+class _Sink:
+    """Writes to a temporary file, so that the target appears whole or not at all."""
+
+    def __init__(self, path: str, csv: bool) -> None:
+        self.path, self.rows, self._csv = path, 0, csv
+        self._held: list[pa.Table] = []
+        self._schema: pa.Schema | None = None
+        self._writer: pq.ParquetWriter | pyarrow.csv.CSVWriter | None = None
+
+    def add(self, table: pa.Table) -> None:
+        self._held.append(table)
+        self.rows += len(table)
+        if sum(map(len, self._held)) >= ROW_GROUP_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            if self._writer is None:
+                self._schema = self._held[0].schema
+                kind = pyarrow.csv.CSVWriter if self._csv else pq.ParquetWriter
+                self._writer = kind(self.path, self._schema)
+            if self._held:
+                self._writer.write_table(pa.concat_tables(t.cast(self._schema) for t in self._held))
+        except pa.ArrowException as error:
+            reason = "they differ in type between files, or are lists and the target is CSV"
+            raise UserError(f"Cannot write the --keep columns: {reason}. {error}") from None
+        self._held = []
+
+    def close(self, keep: list[str]) -> None:
+        if not self.rows:
+            empty = dict.fromkeys(keep, pa.string()) | {PROBABILITY: pa.float64()}
+            self._held = [pa.schema(empty).empty_table()]
+        self._flush()
+        if self._writer:
+            self._writer.close()
+
+
+def predict(
+    folder: str,
+    bundle: Bundle,
+    files: list[RawFile],
+    written: FileFormat,
+    target: str,
+    keep: list[str],
+    max_bad_rows: int,
+) -> int:
+    """Gives the number of rows. A tolerated bad row keeps its place, with no probability."""
+    if not target.lower().endswith((".parquet", ".csv")):
+        raise UserError(f"--to must end in .parquet or .csv, not {storage.name_of(target)!r}.")
+    if PROBABILITY in keep or target in (file.uri for file in files):
+        raise UserError(f"The scores would overwrite the input, or its column {PROBABILITY!r}.")
+    encoder = bundle.encoder.model_copy(update={"written": written})
+    wanted, keep = encoder.wanted, list(dict.fromkeys(keep))
+    extra = [name for name in keep if name not in wanted.names]
+    wanted = wanted._replace(names=wanted.names + extra, lists=wanted.lists | set(extra))
+    with Cluster() as cluster, tempfile.TemporaryDirectory(prefix="clickrank-") as scratch:
+        sink = _Sink(os.path.join(scratch, "scores"), target.lower().endswith(".csv"))
+        if work_in(files) >= WORTH_RAY_BYTES and find_spec("ray"):
+            cluster.start()
+            job, piece_bytes = (
+                partial(_score_in_task, folder, bundle.model_dump_json(), keep),
+                PIECE_BYTES,
+            )
+        else:
+            job, piece_bytes = partial(_score_here, Scorer(folder, bundle), keep, sink), 1 << 62
+        scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes)
+        bad, absent = 0, None
+        for file, tables, outcome in scan.run(files, cluster, "Scoring"):
+            for table in tables:
+                sink.add(table)
+            if outcome is None:
+                continue
+            for row in outcome.bad_rows[: max(BAD_ROWS_SHOWN - bad, 0)]:
+                progress.say(f"Not scored: {file.uri}, {outcome.unit} {row.line}: {row.reason}")
+            bad += len(outcome.bad_rows)
+            if outcome.absent is not None:
+                absent = outcome.absent if absent is None else absent & outcome.absent
+        if absent:
+            raise UserError(f"No record of {files[0].uri} has {min(absent)!r}.")
+        if bad:
+            progress.say(f"{bad:,} bad rows have no probability")
+        sink.close(keep)
+        storage.write(target, storage.stream(sink.path))
+    return sink.rows
+
+
+def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
+    chunk, table, bad = encoded
+    with np.errstate(invalid="ignore"):
+        probabilities = sigmoid(scorer.logits(table))
+    probabilities[bad] = np.nan
+    column = pl.Series(PROBABILITY, probabilities, nan_to_null=True)
+    return pl.DataFrame([*(chunk.frame[name] for name in keep), column]).to_arrow()
+
+
+def _score_here(
+    scorer: Scorer, keep: list[str], sink: _Sink, chunks: Iterator[Encoded]
+) -> list[pa.Table]:
+    for encoded in prefetched(chunks, depth=2):
+        sink.add(_scored(scorer, keep, encoded))
+    return []
+
+
+@lru_cache(maxsize=1)
+def _worker_scorer(folder: str, manifest: str) -> Scorer:
+    return Scorer(folder, Bundle.model_validate_json(manifest), threads=1)
+
+
+def _score_in_task(
+    folder: str, manifest: str, keep: list[str], chunks: Iterator[Encoded]
+) -> list[pa.Table]:
+    return [_scored(_worker_scorer(folder, manifest), keep, encoded) for encoded in chunks]

@@ -1,0 +1,118 @@
+"""Scores raw rows with a bundle."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import polars as pl
+import pyarrow as pa
+
+from clickrank.pipeline.cluster import cores
+from clickrank.pipeline.config.load import checked_uri
+from clickrank.pipeline.data.cells import ids
+from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.id_map import SLOT, shared_row_of
+from clickrank.pipeline.data.lookup import Lookup, own_rows
+from clickrank.pipeline.data.rows import pack
+from clickrank.pipeline.errors import UserError, suggestion
+from clickrank.pipeline.evaluation.tally import sigmoid
+from clickrank.pipeline.serving.bundle import HEAD, IDS, TABLES, Bundle, find_bundle, map_file
+from clickrank.pipeline.serving.inputs import BadRow, as_frame
+from clickrank.pipeline.serving.tables import Tables
+
+POOLED_BYTES_AT_ONCE = 4 << 20
+ERRORS_ONLY = 3
+
+
+class Scorer:
+    """A loaded bundle. Any number of threads may use it at once."""
+
+    def __init__(
+        self, folder: str, bundle: Bundle, threads: int | None = None, verify: bool = True
+    ) -> None:
+        self.bundle, self._wanted = bundle, bundle.encoder.wanted
+        self._slots = map_file(folder, bundle, IDS, verify).view(SLOT)
+        self._lookup = Lookup(bundle.fitted, bundle.layout, self._slots)
+        self.tables = Tables(map_file(folder, bundle, TABLES, verify), bundle.layout)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or cores()
+        options.log_severity_level = ERRORS_ONLY
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        head = map_file(folder, bundle, HEAD, verify=True).tobytes()
+        self._head = onnxruntime.InferenceSession(head, options, ["CPUExecutionProvider"])
+        self._inputs = [given.name for given in self._head.get_inputs()]
+        self._rows_at_once = int(
+            np.clip(POOLED_BYTES_AT_ONCE // (4 * bundle.layout.width), 64, 4096)
+        )
+
+    @classmethod
+    def load(cls, uri: str, threads: int | None = None, verify: bool = True) -> "Scorer":
+        return cls(*find_bundle(checked_uri(uri)), threads, verify)
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that the model reads."""
+        return list(self._wanted.names)
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """The click probability of each row of a pandas, Polars or Arrow table, or of dicts."""
+        origin = self.bundle.origin
+        frame, problems = as_frame(rows, self._wanted, {origin.label, *origin.other_columns})
+        if not len(frame):
+            return np.empty(0)
+        table, unreadable = self.bundle.encoder.encode(frame)
+        if problems := unreadable | problems:
+            raise BadRow(min(problems), problems[min(problems)])
+        logits = self.logits(table)
+        if np.isnan(logits).any():
+            raise BadRow(int(np.isnan(logits).argmax()), "its numbers are too large to score")
+        return sigmoid(logits)
+
+    def rank(
+        self,
+        context: Mapping[str, Any],
+        candidates: Sequence[Mapping[str, Any]],
+        k: int | None = None,
+    ) -> list[tuple[int, float]]:
+        """(index, probability) of the best `k` candidates. Each is scored with the context."""
+        probabilities = self.predict([_merged(context, candidate) for candidate in candidates])
+        best = np.argsort(-probabilities, kind="stable")[:k]
+        return list(zip(best.tolist(), probabilities[best].tolist(), strict=True))
+
+    def embedding(self, feature: str, value: Any) -> np.ndarray:
+        """An id's vector. A rare or unseen id gives the one that it shares with others."""
+        sparse = [f.name for f in self.bundle.fitted.fields.features.sparse if not f.part]
+        if feature not in sparse:
+            raise UserError(f"{feature!r} is not a feature of ids.{suggestion(feature, sparse)}")
+        table = next(f.table for f in self.bundle.layout.fields if f.name == feature)
+        if not (dim := self.bundle.layout.tables[table].dim):
+            raise UserError(f"In this {self.bundle.origin.model}, {feature!r} has no vectors.")
+        hashes = ids.hash_ids([pl.Series([value])], Context(self.bundle.encoder.written))
+        return self.tables.rows(table, self.table_rows(table, hashes[0].view(np.uint64)))[0, :dim]
+
+    def table_rows(self, table: int, hashes: np.ndarray) -> np.ndarray:
+        described = self.bundle.fitted.tables[self.bundle.layout.tables[table].name]
+        own = own_rows(hashes, described, self._slots)
+        return np.where(
+            own >= 0, own, shared_row_of(hashes, np.uint64(described.shared_rows)).astype(np.int32)
+        )
+
+    def logits(self, table: pa.Table) -> np.ndarray:
+        """Calibrated, for rows that are already encoded."""
+        window, logits = pack(self._lookup.fields, table), np.empty(len(table), np.float32)
+        for first in range(0, len(table), self._rows_at_once):
+            stop = min(first + self._rows_at_once, len(table))
+            arrays = self._lookup(window.cut(first, stop))
+            given = {"pooled": self.tables.pool(arrays), "numbers": arrays.numbers}
+            (logits[first:stop],) = self._head.run(None, {n: given[n] for n in self._inputs})
+        return self.bundle.calibration(logits)
+
+
+def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**context, **candidate}
+    if len(merged) < len(context) + len(candidate):
+        for key in context.keys() & candidate.keys():
+            if isinstance(context[key], Mapping) and isinstance(candidate[key], Mapping):
+                merged[key] = {**context[key], **candidate[key]}
+    return merged

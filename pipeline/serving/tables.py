@@ -1,0 +1,126 @@
+"""A bundle's tables: streamed into one safetensors file, and pooled from a memory map of it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clickrank.models.layout import Layout, Table
+from clickrank.pipeline.data.kernels import kernel
+from clickrank.pipeline.data.lookup import Arrays
+from clickrank.pipeline.data.rows import NO_WEIGHTS, frozen
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.serving.bundle import Precision
+
+DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "I8": np.dtype("i1")}
+
+
+class _Tensor(NamedTuple):
+    table: Table
+    name: str
+    dtype: str
+    width: int
+    made_from: Callable[[np.ndarray], np.ndarray]
+
+
+def _tensors(table: Table, precision: Precision) -> list[_Tensor]:
+    """In int8, each vector has a scale of its own, and the linear weight stays fp32."""
+    dim, used = table.dim, table.dim + table.linear
+    if precision != "int8" or not dim:
+        dtype = "F16" if precision == "fp16" else "F32"
+        return [_Tensor(table, f"{table.name}/rows", dtype, used, lambda rows: rows[:, :used])]
+
+    def scales(rows: np.ndarray) -> np.ndarray:
+        return np.abs(rows[:, :dim]).max(axis=1, keepdims=True).clip(1e-30) / 127
+
+    def side(rows: np.ndarray) -> np.ndarray:
+        return np.hstack([scales(rows), rows[:, dim:used]])
+
+    def quantized(rows: np.ndarray) -> np.ndarray:
+        return np.rint(rows[:, :dim] / scales(rows))
+
+    return [
+        _Tensor(table, f"{table.name}/rows", "I8", dim, quantized),
+        _Tensor(table, f"{table.name}/scale_and_linear", "F32", 1 + table.linear, side),
+    ]
+
+
+def serialize(
+    layout: Layout, precision: Precision, rows_of: Callable[[Table], Iterator[np.ndarray]]
+) -> Iterator[Any]:
+    """The safetensors library needs whole tensors in memory, so the header is written here."""
+    tensors = [tensor for table in layout.tables for tensor in _tensors(table, precision)]
+    tensors.sort(key=lambda tensor: -DTYPES[tensor.dtype].itemsize)  # keeps each one aligned
+    header, offset = {}, 0
+    for tensor in tensors:
+        shape = [tensor.table.rows, tensor.width]
+        end = offset + math.prod(shape) * DTYPES[tensor.dtype].itemsize
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    yield len(text).to_bytes(8, "little") + text
+    for tensor in tensors:
+        for rows in rows_of(tensor.table):
+            with np.errstate(over="ignore"):
+                values = tensor.made_from(rows.astype(np.float32, copy=False))
+                values = np.ascontiguousarray(values, DTYPES[tensor.dtype])
+            if not np.isfinite(values).all():
+                raise UserError(f"The table {tensor.table.name} has values too large for fp16.")
+            yield values.reshape(-1).view(np.uint8)
+
+
+class Tables:
+    def __init__(self, stored: np.ndarray, layout: Layout) -> None:
+        start = 8 + int.from_bytes(stored[:8].tobytes(), "little")
+        tensors = {
+            name: stored[start:][slice(*entry["data_offsets"])]
+            .view(DTYPES[entry["dtype"]])
+            .reshape(entry["shape"])
+            for name, entry in json.loads(stored[8:start].tobytes()).items()
+        }
+        self._rows = [tensors[f"{table.name}/rows"] for table in layout.tables]
+        self._sides = [tensors.get(f"{table.name}/scale_and_linear") for table in layout.tables]
+        widths = [layout.tables[field.table].width for field in layout.fields]
+        self._columns = np.cumsum([0, *widths]).tolist()
+        self._tables = [field.table for field in layout.fields]
+
+    def rows(self, table: int, rows: np.ndarray) -> np.ndarray:
+        """Vector, then linear weight, in fp32."""
+        values, side = self._rows[table][rows].astype(np.float32), self._sides[table]
+        return values if side is None else np.hstack([values * side[rows, :1], side[rows, 1:]])
+
+    def pool(self, arrays: Arrays) -> np.ndarray:
+        """[row, Layout.width], as the sharded tables give it in training."""
+        pooled = np.zeros((arrays.lengths.shape[1], self._columns[-1]), np.float32)
+        start = 0
+        for field, stop in enumerate(np.cumsum(arrays.lengths.sum(axis=1)).tolist()):
+            ids, table = arrays.ids[start:stop], self._rows[self._tables[field]]
+            if table.dtype != np.float32:
+                table = frozen(self.rows(self._tables[field], ids))
+                ids = np.arange(len(ids), dtype=np.int32)
+            weights = NO_WEIGHTS if arrays.id_weights is None else arrays.id_weights[start:stop]
+            _pool(ids, arrays.lengths[field], weights, table, pooled, self._columns[field])
+            start = stop
+        return pooled
+
+
+@kernel
+def _pool(
+    ids: np.ndarray,
+    lengths: np.ndarray,
+    weights: np.ndarray,
+    table: np.ndarray,
+    pooled: np.ndarray,
+    column: int,
+) -> None:
+    at = 0
+    for row in range(len(lengths)):
+        into = pooled[row, column:]
+        for _ in range(lengths[row]):
+            weight, values = weights[at] if len(weights) else np.float32(1), table[ids[at]]
+            for index in range(len(values)):
+                into[index] += weight * values[index]
+            at += 1

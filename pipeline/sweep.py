@@ -1,0 +1,163 @@
+"""Tries models and settings on Ray Tune, and ranks them on validation rows alone."""
+
+import json
+import logging
+import os
+import random
+import tempfile
+from contextlib import ExitStack, redirect_stdout
+from math import prod
+from typing import Any, NamedTuple
+
+from clickrank.pipeline import progress, storage
+from clickrank.pipeline.checkpoint_index import Checkpoints, Validation
+from clickrank.pipeline.cluster import Cluster, address, call_at_home
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.load import changed, to_yaml
+from clickrank.pipeline.data.manifest import prepared_folder
+from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.job import Job, claimed, preprocess
+
+MOST_TRIALS = 1000
+PRUNE_FROM_PERCENT = 50
+"""A trial runs at least this much of its plan: rates that have not decayed rank models badly."""
+FIXED = ("output", "data", "evaluation", "sweep", "train.monitor")
+
+
+class Trial(NamedTuple):
+    changes: dict[str, Any]
+    output: str
+    status: str
+    auc: float | None = None
+    logloss: float | None = None
+
+
+def combinations(config: Config) -> list[dict[str, Any]]:
+    for key in config.sweep.space:
+        if key != "data.keep_negatives" and (key.split(".")[0] in FIXED or key in FIXED):
+            raise UserError(f"sweep.space: {key} cannot vary, since all trials are judged alike.")
+    space = {"model.name": config.sweep.models, **config.sweep.space}
+    total = prod(map(len, space.values()))
+    count = min(config.sweep.trials or total, total)
+    if not 0 < count <= MOST_TRIALS:
+        raise UserError(f"sweep: {count:,} trials are not between 1 and {MOST_TRIALS:,}.")
+    found: list[dict[str, Any]] = []
+    for number in sorted(random.Random(config.train.seed).sample(range(total), count)):
+        found.append({})
+        for key, values in space.items():
+            number, place = divmod(number, len(values))
+            found[-1][key] = values[place]
+    return found
+
+
+def sweep(config: Config) -> list[Trial]:
+    """Best first. Writes `leaderboard.json` and `best.yaml`. A rerun continues each trial."""
+    all_changes, shared = combinations(config), {"data.prepared": prepared_folder(config)}
+    outputs = [storage.join(config.output, "trials", _name(changes)) for changes in all_changes]
+    configs = [
+        changed(config, c | shared | {"output": o})
+        for c, o in zip(all_changes, outputs, strict=True)
+    ]
+    with Cluster() as cluster:
+        jobs = _jobs(configs, cluster)
+        cluster.start()
+        results = _tune(jobs, config, cluster)
+    trials = [Trial(c, o, *r) for c, o, r in zip(all_changes, outputs, results, strict=True)]
+    trials.sort(key=lambda t: (t.status != "done", _cost(config, t.auc, t.logloss)))
+    if trials[0].status != "done":
+        raise UserError(f"No trial finished. The first was {trials[0].status}")
+    board = json.dumps([trial._asdict() for trial in trials], indent=2)
+    storage.write(storage.join(config.output, "leaderboard.json"), [board.encode()])
+    best = jobs[outputs.index(trials[0].output)].config
+    storage.write(storage.join(config.output, "best.yaml"), [to_yaml(best).encode()])
+    return trials
+
+
+def _name(changes: dict[str, Any]) -> str:
+    model = changes["model.name"].rpartition(":")[2]
+    return f"{model}-{storage.digest(changes)[:6]}" if len(changes) > 1 else model
+
+
+def _cost(config: Config, auc: float | None, logloss: float | None) -> float:
+    return -auc if config.train.monitor == "auc" and auc is not None else logloss or 0
+
+
+def _jobs(configs: list[Config], cluster: Cluster) -> list[Job]:
+    jobs = []
+    try:
+        for config in configs:
+            latest = next(Checkpoints(config.output).committed(quiet=True), None)
+            jobs.append(preprocess(config, cluster, latest.trained if latest else None))
+            progress.mute()  # the rest would only repeat it
+    finally:
+        progress.mute(False)
+    if not jobs[0].splits.valid.rows:
+        raise UserError("A sweep needs validation rows; set data.valid or data.split.valid.")
+    return jobs
+
+
+def _tune(jobs: list[Job], config: Config, cluster: Cluster) -> list[tuple[Any, ...]]:
+    import ray
+    from ray import tune
+    from ray.tune.schedulers import ASHAScheduler
+
+    from clickrank.pipeline.training.ray_train import run_storage
+
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
+    on_gpus = config.train.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
+    handles = [cluster.share(job) for job in jobs]
+    # With one trial a model, the point is to see each one through.
+    pruning = config.sweep.space and ASHAScheduler(
+        time_attr="percent", max_t=101, grace_period=PRUNE_FROM_PERCENT, reduction_factor=2
+    )
+    progress.say(f"Running {len(jobs)} trials")
+    with ExitStack() as exits:
+        where = (
+            run_storage(config.output)
+            if address()
+            else {"storage_path": exits.enter_context(tempfile.TemporaryDirectory())}
+        )
+        exits.enter_context(redirect_stdout(exits.enter_context(open(os.devnull, "w"))))
+        grid = tune.Tuner(
+            tune.with_resources(
+                tune.with_parameters(_trial, handles=handles, home=cluster.home),
+                {"cpu": 1, "gpu": int(on_gpus)},
+            ),
+            param_space={"index": tune.grid_search(list(range(len(jobs))))},
+            tune_config=tune.TuneConfig(
+                metric="cost", mode="min", scheduler=pruning or None, reuse_actors=True
+            ),
+            run_config=tune.RunConfig(verbose=0, **where),
+        ).fit()
+        by_index = {result.config["index"]: result for result in grid}
+    found = []
+    for _, result in sorted(by_index.items()):
+        last = result.metrics or {}
+        status = "failed: its process died" if result.error else last.get("status", "failed")
+        found.append((status, last.get("auc"), last.get("logloss")))
+    return found
+
+
+def _trial(choice: dict[str, int], handles: list[Any], home: str | None) -> None:
+    import ray
+    from ray import tune
+
+    from clickrank.pipeline.training.launch import run_alone
+
+    job: Job = ray.get(handles[choice["index"]])
+
+    def report(percent: float, status: str, auc: float | None, logloss: float | None) -> None:
+        cost = float("inf") if logloss is None else _cost(job.config, auc, logloss)
+        tune.report(
+            {"percent": percent, "status": status, "auc": auc, "logloss": logloss, "cost": cost}
+        )
+
+    def on_validation(done: float, best: Validation) -> None:
+        if done < 1:  # a trial that has come this far may as well be scored
+            report(100 * done, "stopped early", best.auc, best.logloss)
+
+    try:
+        valid = call_at_home(home, lambda: run_alone(claimed(job), on_validation))["valid"]
+        report(100, "done", valid["auc"], valid["logloss"])
+    except Failure as error:
+        report(100, f"failed: {error}", None, None)

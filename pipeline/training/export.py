@@ -1,0 +1,128 @@
+"""A run's best checkpoint to a bundle. It needs torch, for the head, but no ranks."""
+
+import logging
+import secrets
+import warnings
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+import numpy as np
+import torch
+
+from clickrank.models.layout import Table
+from clickrank.models.network import Network
+from clickrank.pipeline import storage
+from clickrank.pipeline.checkpoint_index import Checkpoint, Checkpoints
+from clickrank.pipeline.data.encoder import Encoder, feature_columns
+from clickrank.pipeline.data.fitted import fitted_folder, load_fitted, slots_uri
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.serving import tables
+from clickrank.pipeline.serving.bundle import (
+    HEAD,
+    IDS,
+    MANIFEST,
+    TABLES,
+    Bundle,
+    Origin,
+    Precision,
+    write_file,
+)
+from clickrank.pipeline.training.assembly import build_network
+from clickrank.pipeline.training.state import weight_key
+
+VALUES_AT_ONCE = 16 << 20
+VERSION_DIGITS = 22
+
+
+def export(output: str, target: str, precision: Precision = "fp32") -> Bundle:
+    checkpoints = Checkpoints(output)
+    best, index = checkpoints.best(), scores.load_index(output)
+    if index.checkpoint != best.name:
+        raise UserError(f"{output} has trained on since it was scored. Run `clickrank evaluate`.")
+    trained = best.trained
+    config = trained.config.model_copy(update={"output": output})
+    fitted = load_fitted(fitted_folder(config), trained.fitted)
+
+    def rows_of(table: Table) -> Iterator[np.ndarray]:
+        step = max(VALUES_AT_ONCE // table.width, 1)
+        for first in range(0, table.rows, step):
+            stop = min(first + step, table.rows)
+            yield checkpoints.read_rows(best, weight_key(table.name), first, stop)
+
+    now = datetime.now(UTC)
+    name = f"{now:%Y%m%d%H%M%S}{secrets.token_hex(4)}"
+    contents = {
+        HEAD: [_to_onnx(load_network(checkpoints, best), best)],
+        IDS: storage.stream(slots_uri(fitted_folder(config), fitted.key)),
+        TABLES: tables.serialize(trained.layout, precision, rows_of),
+    }
+    files = {file: write_file(storage.join(target, name, file), c) for file, c in contents.items()}
+    if files[IDS].checksum != fitted.checksum:
+        raise storage.Damaged(f"{slots_uri(fitted_folder(config), fitted.key)} is damaged.")
+    encoder = Encoder(written=config.data.file_format, columns=feature_columns(config.features))
+    read_in_training = set(Encoder.for_training(config).wanted.names)
+    bundle = Bundle(
+        version=name,
+        origin=Origin(
+            output=output,
+            checkpoint=best.name,
+            model=config.model.name,
+            label=config.data.label,
+            other_columns=sorted(read_in_training - {*encoder.wanted.names, config.data.label}),
+            exported=now.isoformat(timespec="seconds"),
+            clickrank=version("clickrank"),
+        ),
+        encoder=encoder,
+        fitted=fitted,
+        layout=trained.layout,
+        calibration=index.calibration,
+        precision=precision,
+        files=files,
+    )
+    storage.save(storage.join(target, MANIFEST), bundle)
+    _prune(target, name)
+    return bundle
+
+
+def _prune(target: str, newest: str) -> None:
+    """Keeps the version before, which a server may still be loading."""
+    paths = [entry.uri[len(target) + 1 :].split("/") for entry in storage.list_files(target)]
+    versions = {path[0] for path in paths if path[1:] == [HEAD] and len(path[0]) == VERSION_DIGITS}
+    for old in sorted(name for name in versions if name[:14].isdigit() and name < newest)[:-1]:
+        storage.delete_folder(storage.join(target, old))
+
+
+def load_network(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Network:
+    network = build_network(checkpoint.trained.config.model, checkpoint.trained.layout)
+    for key, tensor in network.state_dict().items():
+        if tensor.numel():
+            stored = checkpoints.read_rows(
+                checkpoint, f"network/{key}", 0, len(tensor.reshape(tensor.shape or 1))
+            )
+            tensor.copy_(torch.from_numpy(stored).reshape(tensor.shape))
+    return network.eval().requires_grad_(False)
+
+
+def _to_onnx(network: Network, checkpoint: Checkpoint) -> bytes:
+    layout, batch = checkpoint.trained.layout, torch.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                network,
+                (torch.randn(3, layout.width), torch.randn(3, layout.numbers)),
+                input_names=["pooled", "numbers"],
+                output_names=["logits"],
+                dynamic_shapes=({0: batch}, {0: batch}),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).splitlines()[0]
+        name = checkpoint.trained.config.model.name
+        raise UserError(f"The head {name} cannot be exported to ONNX: {cause}") from None
+    model = program.model_proto  # type: ignore[union-attr]
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return model.SerializeToString()

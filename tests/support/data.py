@@ -1,0 +1,64 @@
+"""Preparing logs and reading the result, without training."""
+
+import re
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from clickrank.models.layout import Field, Layout, Table
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data import id_map
+from clickrank.pipeline.data.encoder import Column, Encoder
+from clickrank.pipeline.data.fitted import fitted_folder, slots_uri
+from clickrank.pipeline.data.lookup import Lookup
+from clickrank.pipeline.data.manifest import parts_of, prepared_folder
+from clickrank.pipeline.data.prepare import find_logs, prepare, with_declared_lists
+from clickrank.pipeline.job import preprocess
+
+
+def manifest_of(config):
+    logs = find_logs(config)
+    with Cluster() as cluster:
+        return prepare(with_declared_lists(config, logs["train"][0]), logs, cluster)
+
+
+def prepared(config):
+    """The prepared training file's rows, with columns named by their kind and source alone."""
+    manifest = manifest_of(config)
+    paths = [
+        Path(prepared_folder(config), part.name) for part in parts_of(manifest.splits["train"])
+    ]
+    frame = pl.DataFrame(pa.concat_tables(map(pq.read_table, paths)))
+    return frame.rename(lambda name: re.sub(r"_[0-9a-f]{6}(?=_weights$|$)", "", name))
+
+
+def job_of(config):
+    with Cluster() as cluster:
+        return preprocess(config, cluster)
+
+
+def lookup_of(job, layout=None):
+    fitted = job.fitted
+    layout = layout or Layout(
+        tables=[Table(name="any", rows=1, dim=0, linear=True)],
+        fields=[
+            Field(name=f.name, table=0, embedded=False, linear=True) for f in fitted.fields.ids
+        ],
+        numbers=0,
+        linear_numbers=[],
+        deep_numbers=[],
+        weighted=any(field.weighted for field in fitted.fields.ids),
+    )
+    slots = id_map.open_slots(slots_uri(fitted_folder(job.config), fitted.key), fitted.slots)
+    return Lookup(fitted, layout, slots)
+
+
+def encode(kind, cells, dtype=None, semicolons=False, column=None, **written):
+    """One column's encoded values, and its problems by row."""
+    spec = Column(kind=kind, source="x", **(column or {}))
+    encoder = Encoder(written=FileFormat(**written), columns=[spec])
+    table, problems = encoder.encode(pl.DataFrame({"x": pl.Series(cells, dtype=dtype)}), semicolons)
+    return table[spec.name].to_pylist(), problems

@@ -1,0 +1,114 @@
+"""Cutting a file across tasks loses, repeats and misreads nothing."""
+
+import csv
+import io
+import json
+from unittest.mock import patch
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.encoder import Column, Encoder
+from clickrank.pipeline.data.pieces import Scan
+from clickrank.pipeline.data.raw import find_files, records, text
+from clickrank.pipeline.errors import UserError
+
+ENCODER = Encoder(
+    written=FileFormat(),
+    columns=[Column(kind="label", source="y"), Column(kind="text", source="x")],
+)
+CELLS = st.lists(
+    st.text('a1,"\n\ré', max_size=9) | st.just("\n1,b\n0,c\n"), min_size=1, max_size=25
+)
+
+
+def cells_of(chunks):
+    return [
+        cell
+        for chunk, _, bad in chunks
+        for row, cell in enumerate(chunk.frame["x"])
+        if row not in bad
+    ]
+
+
+def scan(path, piece_bytes, tolerance=0):
+    """The cells, and the lines of the bad rows. Tiny buffers put their edges everywhere too."""
+    job = Scan(ENCODER, ENCODER.wanted, cells_of, tolerance, piece_bytes=piece_bytes)
+    with patch.multiple(text, BUFFER_BYTES=23, TAIL_BYTES=5, HEAD_BYTES=32), Cluster() as cluster:
+        results = list(job.run(find_files([str(path)], "log"), cluster, ""))
+    return [cell for _, cells, _ in results for cell in cells], [
+        b.line for b in results[-1][2].bad_rows
+    ]
+
+
+@settings(max_examples=150)
+@given(
+    CELLS,
+    st.integers(3, 200),
+    st.sampled_from(["\n", "\r\n", "\r\n\r\n"]),
+    st.booleans(),
+    st.data(),
+)
+def test_csv_with_quoted_line_breaks(tmp_path, cells, piece_bytes, newline, ends_open, data):
+    bad = data.draw(st.sets(st.integers(0, len(cells) - 1), max_size=2))
+    content, lines = "y,x" + newline, []
+    for index, cell in enumerate(cells):
+        lines += [content.count("\n") + 1] * (index in bad)
+        quoted = '"' + cell.replace('"', '""') + '"' if set(cell) & set('",\r\n') else cell
+        content += f"{7 if index in bad else 1},{quoted}{newline}"
+    (tmp_path / "a.csv").write_bytes(content.removesuffix(newline * ends_open).encode())
+    good = [cell for index, cell in enumerate(cells) if index not in bad]
+    assert scan(tmp_path / "a.csv", piece_bytes, 2) == (good, lines)
+
+
+@given(CELLS, st.integers(3, 400))
+def test_json_lines_and_parquet(tmp_path, cells, piece_bytes):
+    rows = [{"y": 1, "x": cell} for cell in cells]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=3)
+    assert scan(tmp_path / "a.jsonl", piece_bytes)[0] == cells
+    assert scan(tmp_path / "a.parquet", 10 * piece_bytes)[0] == cells
+
+
+@settings(max_examples=400)
+@given(st.text('a,"\n ', max_size=40))
+def test_the_record_scanner_agrees_with_the_csv_module(content):
+    content += '\n"\n'  # whether this opens a quote or closes one, all before it is whole
+    expected = [len(row) for row in csv.reader(io.StringIO(content)) if row]
+    found = records.scan(content.encode(), ",", True)[:, 2].tolist()
+    assert len(expected) - len(found) in (0, 1)
+    assert all(
+        ours in (theirs, records.RUNAWAY) for ours, theirs in zip(found, expected, strict=False)
+    )
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.sampled_from([b"1", b"a", b",", b'"', b"\n", b"\r", b" ", b"\xff", b"\0", b"\n1,"])
+    ),
+    st.integers(3, 60),
+)
+def test_any_bytes_give_the_same_rows_or_refusal_however_they_are_cut(
+    tmp_path, tokens, piece_bytes
+):
+    (tmp_path / "a.csv").write_bytes(b"y,x\n" + b"1,good\n" * 9 + b"".join(tokens))
+
+    def outcome(size):
+        try:
+            return scan(tmp_path / "a.csv", size, 1000)
+        except UserError as error:
+            return str(error)
+
+    assert outcome(piece_bytes) == outcome(10**6)
+
+
+def test_the_first_bad_line_is_named_whichever_piece_holds_it(tmp_path):
+    (tmp_path / "a.csv").write_text("y,x\n" + "1,a\n" * 500 + "1\n" + "1,a\n" * 100 + "2,a\n")
+    with pytest.raises(UserError, match="line 502: expected 2 cells"):
+        scan(tmp_path / "a.csv", 300)
