@@ -50,7 +50,7 @@ class DCN(Head):
 
     @classmethod
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:
-        return Needs(linear=bool(settings.first_order))
+        return Needs(linear=settings.first_order)
 
     def forward(self, inputs: Inputs) -> Tensor:
         x0 = inputs.joined()

@@ -44,6 +44,9 @@ class MatrixCross(nn.Module):
             return Linear(width, width)
 
         self.layers = nn.ModuleList(layer() for _ in range(settings.cross_layers))
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
 
     def forward(self, x0: Tensor) -> Tensor:
         x = x0

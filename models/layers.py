@@ -27,6 +27,7 @@ class Logit(nn.Linear):
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 1, bias=False)
+        self.weight.data *= 0.1  # so that a deep model starts out close to its linear part
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

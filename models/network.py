@@ -9,6 +9,10 @@ from clickrank.models.head import Head, Inputs
 from clickrank.models.layout import Layout, Run
 
 
+NUMBER_GAIN = 10.0
+"""Adam moves a weight by about its rate a step: too slow for a number's, on a small log."""
+
+
 class Penalty(NamedTuple):
     """The gradient of sum of 0.5 * precision * rarity * |pooled|^2 joins that of the loss."""
 
@@ -88,5 +92,5 @@ class Network(nn.Module):
         )
         linear = linear + self.bias
         if self.number_weights is not None:
-            linear = linear + (wide * self.number_weights).sum(1)
+            linear = linear + NUMBER_GAIN * (wide * self.number_weights).sum(1)
         return self.head(Inputs(linear, vectors, deep, real))

@@ -34,11 +34,11 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     """A model ignores the keys of other models, so one config can try them all."""
 
-    name: str = "deepfm"
+    name: str = "dcn_v2"
     """lr, poly2, fm, ffm, deepfm, dcn, dcn_v2, or `module:Class` for a head of your own."""
     embedding_dim: PositiveInt | None = None
     """Length of an id's vector; in FFM, of each of its vectors."""
-    init_std: PositiveFloat | None = None
+    init_std: PositiveFloat = 0.01
     """Standard deviation of the initial vectors."""
     linear_features: list[str] | None = None
     """The features in the linear part. All, by default."""
@@ -46,17 +46,17 @@ class ModelSettings(Settings):
     """The features in the FM, cross and MLP parts. All, by default."""
     mlp: list[PositiveInt] | None = None
     """Widths of the hidden layers."""
-    activation: Activation = "relu"
-    """After each hidden layer."""
+    activation: Activation = "silu"
+    """After each hidden layer. ReLU's kink lets rounding differences between runs grow."""
     batch_norm: bool | None = None
     """Normalize each hidden layer over the global batch."""
     dropout: Share | None = None
     """After each hidden layer."""
-    cross_layers: NonNegativeInt = 3
+    cross_layers: NonNegativeInt = 2
     """DCN and DCN-v2: depth of the cross network."""
-    structure: Literal["parallel", "stacked"] = "parallel"
-    """DCN and DCN-v2: the MLP beside the cross network, or on top of it."""
-    first_order: bool | None = None
+    structure: Literal["parallel", "stacked"] = "stacked"
+    """DCN and DCN-v2: the MLP on top of the cross network, or beside it."""
+    first_order: bool = True
     """DCN and DCN-v2: add LR's logit."""
     cross_rank: PositiveInt | None = None
     """DCN-v2: the rank of each cross matrix, or of each expert. Full, by default."""

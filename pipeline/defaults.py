@@ -1,5 +1,6 @@
 """Settings chosen from the log, for the keys that the user left out."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,41 +8,62 @@ from typing import Any
 from clickrank.models.settings import SHALLOW
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, flatten
+from clickrank.pipeline.data.fields import id_fields
+
+
+LARGE_LOG_ROWS = 500_000
+ROWS_TO_TRAIN_ON = 3_000_000
+"""A smaller log is repeated until about this many rows have been seen."""
+MOST_EPOCHS = 12
+CLICKS_FOR_BUCKETS = 2000
+VALIDATIONS_IN_ONE_EPOCH = 4
+ROWS_BETWEEN_VALIDATIONS = 5_000_000
+VECTOR_PENALTIES = {"fm": 15.0, "ffm": 10.0}
 
 
 def choose(config: Config, rows: int, clicks: int) -> dict[str, Any]:
-    """A value for every key that has no fixed default."""
-    name = config.model.name
-    batch = config.train.batch_size or min(4096, max(64, 1 << (rows // 200).bit_length()))
+    """A value for every key that has no fixed default. docs/training.md gives the reasons."""
+    name, features, given = config.model.name, config.features, config.train
+    large, shallow = rows > LARGE_LOG_ROWS, name in SHALLOW
+    rarer_class = max(min(clicks, rows - clicks), 1)
+    # Buckets cost a lookup each. A deep model can learn their curves from a large log anyway.
+    buckets = rarer_class >= CLICKS_FOR_BUCKETS and (shallow or not large)
+    transform = "log+bucket" if buckets or not features.sparse else "log"
+    transforms = {f"features.dense.{i}.transform": transform for i in range(len(features.dense))}
+    fields = len(id_fields(filled(config, transforms).features))
+    batch = given.batch_size or _within(2 ** round(math.log2(2 * rows**0.5)), 256, 4096)
+    epochs = given.epochs or _within(round(ROWS_TO_TRAIN_ON / rows), 1, MOST_EPOCHS)
+    validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     steps = -(-rows // batch)
+    table_rate = min(0.2, 0.4 / max(fields, 1)) if name == "poly2" else 0.2 if shallow else 0.1
     chosen: dict[str, Any] = {
-        "features.min_count": 2,
-        "model.embedding_dim": 16,
-        "model.init_std": 0.01,
-        "model.mlp": [256, 128],
-        "model.batch_norm": False,
-        "model.dropout": 0.0,
-        "model.first_order": True,
+        "features.min_count": 5 if rows < 10**8 else 10,
+        **transforms,
         "train.batch_size": batch,
-        "train.epochs": 1 if rows > 1e6 else 8,
-        "train.learning_rate": 1e-3,
-        "train.embedding_learning_rate": 0.05,
-        "train.initial_accumulator": 0.1,
-        "train.weight_decay": 0.0,
-        "train.embedding_penalty": 30.0,
-        "train.linear_penalty": 2.0,
-        "train.warmup_steps": 0,
-        "train.decay": "linear",
-        "train.decay_from": 0.5,
-        "train.plateau_factor": 0.3,
-        "train.patience": 2,
-        "train.validate_every": steps,
+        "train.epochs": epochs,
+        "train.learning_rate": 3e-3 if large else 1e-3,
+        "train.embedding_learning_rate": round(min(table_rate, 0.05) if large else table_rate, 4),
+        "train.initial_accumulator": round(max(3, 20_000 / rarer_class), 1),
+        "train.linear_penalty": fields / 2,
+        "train.validate_every": -(-steps // validations),
+        # A run of one epoch gains most as its rates decay, and cannot overfit by repetition.
+        "train.patience": 3 if epochs > 1 else 0,
     }
     if name == "poly2":
-        chosen["model.pair_table_rows"] = 1 << 20
-    for index in range(len(config.features.dense)):
-        chosen[f"features.dense.{index}.transform"] = "log+bucket" if name in SHALLOW else "log"
+        pairs = rows * fields * (fields - 1) // 2
+        chosen["model.pair_table_rows"] = 2 ** _within(pairs.bit_length(), 16, 22 + 2 * large)
+    elif name != "lr":
+        chosen["model.embedding_dim"] = 4 if name == "ffm" else 16
+        chosen["train.embedding_penalty"] = VECTOR_PENALTIES.get(name, 100.0)
+    if not shallow:
+        chosen["model.mlp"] = [128, 64]
+        chosen["model.batch_norm"] = not large
+        chosen["model.dropout"] = 0.0 if large else 0.3
     return chosen
+
+
+def _within(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
 
 
 def left_out(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def with_defaults(config: Config, rows: int, clicks: int) -> tuple[Config, dict[
         progress.say(f"Chose for {rows:,} training rows: {defaults.describe(taken)}")
     config = changed(config, taken)
     final = dict(flatten(config.model_dump()))
-    return config, {key: final[key] for key in proposed}
+    return config, {key: final[key] for key in proposed if key in final}
 
 
 def for_training(config: Config, restart: bool = False) -> Job:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from clickrank.models.layers import BatchNorm
 from clickrank.models.layout import Field, Layout, Table
-from clickrank.models.network import Penalty
+from clickrank.models.network import NUMBER_GAIN, Penalty
 from clickrank.models.settings import HEADS, ModelSettings
 from clickrank.pipeline.training.assembly import build_network, head_class
 
@@ -27,7 +27,7 @@ ACTIVATIONS = {
 def linear(m, row):
     total = m.network.bias[0] + sum(row.w)
     for place, number in enumerate(m.layout.linear_numbers):
-        total = total + m.network.number_weights[place] * row.numbers[number]
+        total = total + NUMBER_GAIN * m.network.number_weights[place] * row.numbers[number]
     return total
 
 

@@ -71,7 +71,7 @@ class SparseFeature(TableOptions, Feature):
     """Splits a text cell into a list of ids."""
     is_list: bool = Field(False, alias="list", serialization_alias="list")
     """Cells are Parquet lists or JSON arrays. Set for you if the first training file says so."""
-    pooling: Literal["mean", "sum"] = "mean"
+    pooling: Literal["mean", "sum"] = "sum"
     """How a list's vectors are combined."""
     max_length: ListLength = 256
     """Only the first ids of a longer list are used."""

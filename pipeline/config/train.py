@@ -22,7 +22,7 @@ class TrainSettings(Settings):
     """Adagrad's, for the tables."""
     initial_accumulator: NonNegativeFloat | None = None
     """Adagrad's starting sum of squares, for a loss summed over rows. Damps an id's first steps."""
-    weight_decay: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat = 0.0
     """Decoupled, on the head's matrices."""
     embedding_penalty: NonNegativeFloat | None = None
     """Precision of a Gaussian prior on each id's vector."""
@@ -30,13 +30,13 @@ class TrainSettings(Settings):
     """Precision of a Gaussian prior on each id's linear weight."""
     clip_norm: PositiveFloat | None = None
     """Clips the head's gradient, and each row's gradient into the tables. Off by default."""
-    warmup_steps: NonNegativeInt | None = None
+    warmup_steps: NonNegativeInt = 0
     """Both rates rise linearly over these first steps."""
-    decay: Literal["none", "linear", "cosine"] | None = None
+    decay: Literal["none", "linear", "cosine"] = "linear"
     """How both rates fall to zero by the last planned step."""
-    decay_from: Share | None = None
+    decay_from: Share = 0.5
     """The share of the planned steps that pass before the decay begins."""
-    plateau_factor: Annotated[float, Field(gt=0, le=1)] | None = None
+    plateau_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Multiplies both rates after each validation that is not the best."""
     patience: NonNegativeInt | None = None
     """Stop after this many validations in a row that are not the best. 0 never stops early."""

@@ -148,7 +148,7 @@ class Trainer:
             at.best, at.since_best = result.model_copy(update={"checkpoint": checkpoint}), 0
         else:
             at.since_best += 1
-            at.rate_scale *= self._settings.plateau_factor or 1
+            at.rate_scale *= self._settings.plateau_factor
         self._scalars.add(at.step, {"valid/auc": result.auc, "valid/logloss": result.logloss})
         auc = "none" if result.auc is None else f"{result.auc:.5f}"
         place = f"Epoch {at.step / self._feed.train.steps:.3g}, step {at.step:,}"

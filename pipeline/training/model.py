@@ -84,7 +84,7 @@ class Model:
         state, settings = self.state(), self.config.train
         for table in self.layout.tables:
             for box in state[weight_key(table.name)].boxes:
-                initialise(box, table, self.config.model.init_std or 0, settings.seed)
+                initialise(box, table, self.config.model.init_std, settings.seed)
             for box in state[adagrad_key(table.name)].boxes:
                 box.values.fill_(self.optimizers.initial_sum)
         self.loaded()

@@ -12,13 +12,13 @@ from clickrank.pipeline.training.sharding import ADAGRAD_EPS
 
 def schedule(settings: TrainSettings, step: int, planned_steps: int) -> float:
     """The factor on both rates at a step, counted from 0."""
-    warmup = settings.warmup_steps or 0
+    warmup = settings.warmup_steps
     if step < warmup:
         return (step + 1) / (warmup + 1)
-    start = max(warmup, (settings.decay_from or 0) * planned_steps)
+    start = max(warmup, settings.decay_from * planned_steps)
     done = max(step - start, 0) / max(planned_steps - start, 1)
     decays = {"linear": 1 - done, "cosine": 0.5 * (1 + math.cos(math.pi * done))}
-    return decays.get(settings.decay or "none", 1.0)
+    return decays.get(settings.decay, 1.0)
 
 
 class Optimizers:
@@ -33,7 +33,7 @@ class Optimizers:
         matrices = [p for p in self._head.values() if p.dim() > 1]
         others = [p for p in self._head.values() if p.dim() <= 1]
         groups: list[Any] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
-        self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay or 0, fused=True)
+        self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
         for parameter in self._head.values():
             # Made now, not at the first step, so that a checkpoint has somewhere to load into.
             self._adam.state[parameter] = {

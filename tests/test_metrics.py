@@ -1,0 +1,178 @@
+"""Each metric against scikit-learn, or a plain formula."""
+
+from functools import reduce
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sk
+from sklearn.linear_model import LogisticRegression
+
+from clickrank.jobs.train import train
+from clickrank.pipeline.evaluation import groups
+from clickrank.pipeline.evaluation.breakdown import break_down
+from clickrank.pipeline.evaluation.calibration import Calibration, fit_calibration
+from clickrank.pipeline.evaluation.tally import Tally, sigmoid
+from tests.support.logs import configured, make_log, small
+from tests.support.runs import scored_rows
+
+
+def tally_of(logits, labels, weights=None, shares=1, **options):
+    weights = np.ones(len(labels)) if weights is None else weights
+    tallies = [Tally(**options) for _ in range(shares)]
+    for index, at in enumerate(np.array_split(np.arange(len(labels)), 7)):
+        tallies[index % shares].add(logits[at], labels[at], weights[at])
+    return reduce(Tally.merge, tallies)
+
+
+def expected(frame):
+    y, p, w = (frame[name].to_numpy() for name in ("y", "p", "w"))
+    rate, loss = np.average(y, weights=w), sk.log_loss(y, p, sample_weight=w)
+    ties = (
+        frame.group_by("p")
+        .agg(pl.sum("w"), gap=(pl.col("w") * (pl.col("p") - pl.col("y"))).sum())
+        .sort("p")
+    )
+    tenth = ((pl.col("w").cum_sum() - pl.col("w") / 2) / pl.sum("w") * 10).floor()
+    return {
+        "rows": len(y),
+        "auc": sk.roc_auc_score(y, p, sample_weight=w),
+        "pr_auc": sk.average_precision_score(y, p, sample_weight=w),
+        "logloss": loss,
+        "normalized_entropy": loss / sk.log_loss(y, np.full(len(y), rate), sample_weight=w),
+        "predicted_over_observed": (p * w).sum() / (y * w).sum(),
+        "calibration_error": ties.group_by(tenth).agg(pl.sum("gap"))["gap"].abs().sum() / w.sum(),
+        "click_rate": rate,
+    }
+
+
+def expected_in_groups(frame):
+    users = [g for g in frame.partition_by("user") if g["y"].n_unique() == 2]
+    aucs = [sk.roc_auc_score(g["y"], g["p"], sample_weight=g["w"]) for g in users]
+    repeated = frame.select(pl.all().gather(np.repeat(np.arange(len(frame)), frame["w"].cast(int))))
+    requests = [g for g in repeated.partition_by("request") if g["y"].sum()]
+    ndcgs = [sk.ndcg_score([g["y"]], [g["p"]]) if len(g) > 1 else 1 for g in requests]
+    return {
+        "group_auc": np.average(aucs, weights=[g["w"].sum() for g in users]),
+        "ndcg": np.mean(ndcgs),
+    }
+
+
+@given(st.integers(0, 2**32), st.integers(20, 300), st.integers(0, 6), st.integers(1, 3))
+def test_weighted_metrics_with_ties_over_any_number_of_shares(seed, rows, decimals, shares):
+    draw = np.random.default_rng(seed)
+    logits = draw.normal(size=rows).round(decimals).astype(np.float32)
+    labels = np.append([0, 1], draw.random(rows - 2) < sigmoid(logits[2:]))
+    weights = draw.random(rows) + 0.1
+    frame = pl.DataFrame({"y": labels, "p": sigmoid(logits), "w": weights})
+    assert tally_of(logits, labels, weights, shares).metrics() == pytest.approx(
+        expected(frame), abs=1e-7
+    )
+
+
+@pytest.mark.parametrize("spread", [1.0, 1e-3])
+def test_auc_stays_within_1e5_when_bins_run_out_on_rare_clicks(spread):
+    draw = np.random.default_rng(0)
+    signal = draw.normal(size=3_000_000)
+    labels, logits = (
+        draw.random(len(signal)) < sigmoid(signal - 7.4),
+        (spread * signal - 7).astype(np.float32),
+    )
+    tally = tally_of(logits, labels.astype(np.int8), shares=3)
+    assert len(tally.bins.keys) <= 2**20
+    assert tally.auc() == pytest.approx(sk.roc_auc_score(labels, logits), abs=1e-5)
+
+
+def test_one_class_gives_null_and_the_reason():
+    found = tally_of(np.zeros(9, np.float32), np.zeros(9)).metrics()
+    assert (found["auc"], found["undefined_because"]) == (None, "no clicks")
+    assert found["logloss"] == pytest.approx(np.log(2))
+
+
+def test_a_row_of_weight_two_is_that_row_twice_even_when_groups_spill():
+    draw = np.random.default_rng(0)
+    columns = {
+        "logit": draw.normal(size=400).round(1).astype(np.float32),
+        "label": draw.integers(2, size=400, dtype=np.int8),
+        "user": draw.integers(30, size=400),
+        "request": draw.integers(90, size=400),
+    }
+    weights = draw.integers(3, size=400)
+    twice = pa.table(
+        {name: np.repeat(values, weights) for name, values in columns.items()}
+        | {"weight": np.ones(weights.sum(), np.float32)}
+    )
+    once = pa.table(columns | {"weight": weights.astype(np.float32)})
+    found = []
+    for table, in_memory in ((once, 50), (twice, 10**6)):
+        with patch.object(groups, "ROWS_IN_MEMORY", in_memory):
+            found.append(
+                break_down(lambda t=table: iter([t]), len(table), [], Calibration()).metrics
+                | {"rows": 0}
+            )
+    assert found[0] == pytest.approx(found[1]) and {"ndcg", "group_auc"} < set(found[0])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_run_reports_every_metric_overall_and_by_slice(count, log, ranks, tmp_path):
+    held = make_log(700, seed=1)
+    held.write_csv(tmp_path / "test.csv")
+    evaluation = {"slices": ["country"], "user": "user", "request": "request"}
+    config = small(
+        log,
+        tmp_path / "out",
+        data__test=str(tmp_path / "test.csv"),
+        data__weight="weight",
+        evaluation=evaluation,
+    )
+    found = (train if count == 1 else ranks(count).train)(config)["test"]
+    frame = held.with_columns(y="clicked", w="weight", p=sigmoid(scored_rows(config.output)[0]))
+    slices = found.pop("slices")["country"]
+    assert found == pytest.approx(expected(frame) | expected_in_groups(frame), abs=1e-5)
+    assert len(slices) == 3
+    for (country,), part in frame.group_by("country"):
+        assert slices[country] == pytest.approx(expected(part) | expected_in_groups(part), abs=1e-5)
+
+
+def test_calibration_is_platts_and_is_kept_only_where_it_helps():
+    draw = np.random.default_rng(0)
+    logits = draw.normal(-1, 1, 50_000).astype(np.float32)
+    assert (
+        fit_calibration(tally_of(logits, 1.0 * (draw.random(50_000) < sigmoid(logits))))
+        == Calibration()
+    )
+    labels = 1.0 * (draw.random(50_000) < sigmoid(0.6 * logits - 0.5))
+    found, platt = (
+        fit_calibration(tally_of(logits, labels)),
+        LogisticRegression(C=1e9, tol=1e-9).fit(logits[:, None].astype(float), labels),
+    )
+    assert (found.slope, found.intercept) == pytest.approx(
+        (platt.coef_[0, 0], platt.intercept_[0]), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_downsampling_leaves_probabilities_true_to_the_whole_log(calibrate, tmp_path):
+    draw = np.random.default_rng(0)
+    ids = draw.integers(100, size=(2, 1_000_000))
+    clicked = draw.random(1_000_000) < sigmoid(-5 + draw.normal(0, 0.6, 100)[ids].sum(axis=0))
+    pl.DataFrame({"y": clicked, "a": ids[0], "b": ids[1]}).write_parquet(tmp_path / "log.parquet")
+    data = {
+        "train": tmp_path / "log.parquet",
+        "label": "y",
+        "keep_negatives": 0.1,
+        "split": {"valid": 0.3, "test": 0.4},
+    }
+    settings = {
+        "data": data,
+        "features": {"sparse": ["a", "b"]},
+        "evaluation": {"calibrate": calibrate},
+    }
+    found = train(configured(settings, tmp_path / "out"))
+    assert 0.007 < found["test"]["click_rate"] < 0.013
+    assert found["train"]["kept_rows"] < 0.12 * found["train"]["rows"]
+    assert 0.95 < found["test"]["predicted_over_observed"] < 1.05

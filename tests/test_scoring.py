@@ -1,0 +1,278 @@
+"""Training, `predict`, `serve` and the API give one score for one raw row."""
+
+import json
+import shutil
+import sys
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+import pytest
+from fastapi.testclient import TestClient
+from safetensors.numpy import load_file
+
+import clickrank
+from clickrank.jobs import explain, predict
+from clickrank.jobs.train import train
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.evaluation.tally import sigmoid
+from clickrank.pipeline.serving import predict as batch
+from clickrank.pipeline.serving.bundle import find_bundle
+from clickrank.pipeline.serving.follower import Follower
+from clickrank.pipeline.serving.http import create_app
+from clickrank.pipeline.training import export as exporting
+from tests.support.logs import MODELS, make_log, small
+from tests.support.runs import cli, refusal, scored_rows, tensors_of
+
+ODD = [
+    {"user": "never seen", "item": 999, "history": "998|1", "price": 1e30},
+    dict.fromkeys(["user", "item", "history", "tags", "tag_weights", "price", "age", "time"]),
+    {"user": "", "history": "", "tags": "", "tag_weights": "", "price": -5.0},
+]
+ROWS = make_log(200, seed=3)
+ROWS = pl.DataFrame([ROWS.row(0, named=True) | odd for odd in ODD] + ROWS.to_dicts(), ROWS.schema)
+VARIANTS = {"dcn_v2 mixture": {"model__experts": 2, "model__structure": "parallel"}}
+
+
+@pytest.fixture(scope="module")
+def exported(log, tmp_path_factory):
+    """A model's folder, with `test.csv`, `out` and `bundle`."""
+    folders = {}
+
+    def folder_of(model):
+        if model not in folders:
+            folder = folders[model] = tmp_path_factory.mktemp("model")
+            ROWS.write_csv(folder / "test.csv")
+            changes = {
+                "model__name": model.split()[0],
+                "model__batch_norm": True,
+                "model__dropout": 0.2,
+            }
+            changes |= {"data__test": str(folder / "test.csv"), "data__keep_negatives": 0.7}
+            train(
+                small(
+                    log,
+                    folder / "out",
+                    train__precision="auto",
+                    **changes,
+                    **VARIANTS.get(model, {}),
+                )
+            )
+            with patch.object(exporting, "VALUES_AT_ONCE", 100):
+                exporting.export(str(folder / "out"), str(folder / "bundle"))
+        return folders[model]
+
+    return folder_of
+
+
+def scores_from(bundle, log, target, *keep, tolerance=0):
+    predict.main(str(bundle), str(log), str(target), list(keep), tolerance, [])
+    return (
+        pl.read_parquet(target)
+        if target.suffix == ".parquet"
+        else pl.read_csv(target, infer_schema=False)
+    )
+
+
+@pytest.mark.parametrize("model", [*MODELS, *VARIANTS])
+def test_every_way_of_scoring_agrees_with_training(model, exported, tmp_path):
+    folder = exported(model)
+    expected, scorer = sigmoid(scored_rows(folder / "out")[0]), clickrank.load(folder / "bundle")
+    client = TestClient(create_app(Follower(str(folder / "bundle")), 1000, 10**6))
+    lists = ROWS.with_columns(pl.col("history", "tags", "tag_weights").str.split("|"))
+    found = {
+        "predict": scores_from(folder / "bundle", folder / "test.csv", tmp_path / "p.parquet")[
+            "probability"
+        ],
+        "serve": client.post("/predict", json={"rows": ROWS.to_dicts()}).json()["probabilities"],
+        "polars": scorer.predict(ROWS),
+        "arrow": scorer.predict(lists.to_arrow()),
+        "pandas": scorer.predict(lists.to_pandas()),
+        "pandas records": scorer.predict(lists.to_pandas().to_dict("records")),
+        "one by one": [scorer.predict([row])[0] for row in lists.to_dicts()],
+    }
+    assert expected.std() > 0.01
+    for way, probabilities in found.items():
+        np.testing.assert_allclose(probabilities, expected, atol=1e-5, rtol=0, err_msg=way)
+
+
+@pytest.mark.parametrize(("precision", "margin"), [("fp16", 1e-3), ("int8", 5e-3)])
+def test_smaller_tables(precision, margin, exported, tmp_path):
+    folder = exported("deepfm")
+    bundle = exporting.export(str(folder / "out"), str(tmp_path), precision)
+    full, small_ = (clickrank.load(path) for path in (folder / "bundle", tmp_path))
+    assert 0 < np.abs(full.predict(ROWS) - small_.predict(ROWS)).max() < margin
+    assert (
+        bundle.files["tables.safetensors"].size
+        < 0.65 * full.bundle.files["tables.safetensors"].size
+    )
+
+
+def test_a_bundle_is_standard_files_and_embeddings_are_the_trained_ones(exported):
+    folder = exported("fm")
+    files, _ = find_bundle(str(folder / "bundle"))
+    trained = tensors_of(folder / "out")["tables/items/weight"]
+    np.testing.assert_array_equal(
+        load_file(f"{files}/tables.safetensors")["items/rows"], trained[:, :7]
+    )
+    scorer = clickrank.load(folder / "bundle")
+    vector = scorer.embedding("item", 3)
+    assert (
+        vector.tolist() == scorer.embedding("history", "3").tolist()
+        and vector.tolist() in trained[1:, :6].tolist()
+    )
+    assert scorer.embedding("item", "unseen").tolist() == trained[0, :6].tolist()
+    with pytest.raises(UserError, match="Did you mean 'item'"):
+        scorer.embedding("itme", 3)
+
+
+def test_calibration_is_carried_and_applied_once(log, tmp_path):
+    make_log(3000, seed=1, bias=1.0).write_csv(held := tmp_path / "held.csv")
+    config = small(
+        log, tmp_path / "out", model__name="lr", data__valid=str(held), data__keep_negatives=0.5
+    )
+    assert train(config)["calibration"]["intercept"] > 0.5
+    exporting.export(config.output, str(tmp_path / "bundle"))
+    rows = pl.read_csv(held)
+    assert clickrank.load(tmp_path / "bundle").predict(rows).mean() == pytest.approx(
+        rows["clicked"].mean(), abs=1e-4
+    )
+
+
+def test_scores_keep_their_keys_and_a_bad_row_shifts_nothing(exported, tmp_path, capsys):
+    bundle, keyed = (
+        exported("lr") / "bundle",
+        ROWS.with_columns(key=pl.format(" 00{} ", pl.int_range(pl.len()))),
+    )
+    (tmp_path / "in").mkdir()
+    lines = keyed[:100].write_csv().splitlines()
+    lines[8] = "not,a,row"
+    (tmp_path / "in/a.csv").write_text("\n".join(lines))
+    keyed[100:].drop("clicked").write_ndjson(tmp_path / "in/b.jsonl")
+    with pytest.raises(UserError, match=r"a\.csv, line 9: expected 13 cells.*--max-bad-rows"):
+        scores_from(bundle, tmp_path / "in", tmp_path / "p.csv", "key")
+    assert not (tmp_path / "p.csv").exists()
+    expected = keyed.select("key", probability=clickrank.load(bundle).predict(ROWS))
+    found = scores_from(bundle, tmp_path / "in", tmp_path / "p.csv", "key", tolerance=1)
+    assert "line 9" in capsys.readouterr().err and found.row(7) == (None, None)
+    found = found.with_columns(pl.col("probability").cast(float))
+    assert found.drop_nulls()["key"].equals(pl.concat([expected[:7], expected[8:]])["key"])
+    np.testing.assert_allclose(found["probability"][8:], expected["probability"][8:], atol=1e-6)
+    on_ray = "from clickrank.pipeline.serving import predict as p; p.WORTH_RAY_BYTES = 0; p.PIECE_BYTES = 4000"
+    on_ray += "; from clickrank.jobs.cli import main; main()"
+    arguments = [
+        "predict",
+        bundle,
+        tmp_path / "in",
+        "--to",
+        tmp_path / "r.parquet",
+        "--keep",
+        "key",
+        "--max-bad-rows",
+        1,
+    ]
+    assert "Starting Ray" in cli(*arguments, command=[sys.executable, "-c", on_ray]).stderr
+    assert pl.read_parquet(tmp_path / "r.parquet")["key"].equals(found["key"])
+    np.testing.assert_allclose(
+        pl.read_parquet(tmp_path / "r.parquet")["probability"], found["probability"], atol=1e-6
+    )
+
+
+def test_kept_parquet_columns_keep_their_types_and_an_empty_log_is_no_error(exported, tmp_path):
+    bundle, rows = (
+        exported("lr") / "bundle",
+        ROWS.with_columns(at=pl.from_epoch("time"), seen=pl.concat_list("item")),
+    )
+    rows.write_parquet(tmp_path / "a.parquet")
+    with patch.object(batch, "ROW_GROUP_ROWS", 50):
+        found = scores_from(
+            bundle, tmp_path / "a.parquet", tmp_path / "p.parquet", "at", "seen", "item"
+        )
+    assert found.drop("probability").equals(rows.select("at", "seen", "item"))
+    rows[:0].write_parquet(tmp_path / "a.parquet")
+    assert scores_from(bundle, tmp_path / "a.parquet", tmp_path / "p.parquet").shape == (0, 1)
+    assert "has no column 'nope'" in refusal(
+        "predict", bundle, tmp_path / "a.parquet", "--to", tmp_path / "x.csv", "--keep", "nope"
+    )
+
+
+def test_scoring_imports_no_torch_or_ray_and_starts_nothing(exported, tmp_path):
+    folder = exported("deepfm")
+    script = "import sys; sys.modules.update(torch=None, torchrec=None, ray=None); from clickrank.jobs.cli import main; main()"
+    done = cli(
+        "predict",
+        folder / "bundle",
+        folder / "test.csv",
+        "--to",
+        tmp_path / "p.csv",
+        command=[sys.executable, "-c", script],
+    )
+    assert "Wrote 203 rows" in done.stdout
+
+
+def test_a_misspelt_feature_is_never_scored_as_missing(exported):
+    scorer, row = clickrank.load(exported("lr") / "bundle"), ROWS.row(5, named=True)
+    misspelt = {key.replace("user", "usr"): value for key, value in row.items()}
+    with pytest.raises(UserError, match="no column 'user'. Did you mean 'usr'"):
+        scorer.predict(pl.DataFrame([misspelt]))
+    with pytest.raises(
+        UserError, match="Row 1: 'usr' is no feature of this model. Did you mean 'user'"
+    ):
+        scorer.predict([row, misspelt])
+    assert scorer.predict([{"item": 3, "clicked": 1}]) == scorer.predict(
+        [{"item": 3, "user": None}]
+    )
+
+
+@pytest.mark.parametrize("file", ["tables.safetensors", "ids.bin", "head.onnx"])
+def test_a_damaged_bundle_is_refused(file, exported, tmp_path):
+    shutil.copytree(exported("lr") / "bundle", tmp_path / "bundle")
+    (path,) = tmp_path.glob(f"bundle/*/{file}")
+    path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
+    with pytest.raises(UserError, match=f"{file} is damaged"):
+        clickrank.load(tmp_path / "bundle")
+
+
+def test_a_bundle_names_its_origin_but_no_local_code(exported):
+    folder = exported("lr")
+    assert json.loads((folder / "bundle/bundle.json").read_text())["origin"]["output"] == str(
+        folder / "out"
+    )
+    assert b"site-packages" not in next(folder.glob("bundle/*/head.onnx")).read_bytes()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_explain_finds_what_was_planted(model, exported, log, capsys):
+    explain.main(str(exported(model) / "bundle"), str(log), 8, 3000, [])
+    importances, *weights = capsys.readouterr().out.strip().split("\n\n")
+    assert {line.split()[0] for line in importances.splitlines()[2:4]} == {"user", "item"}
+    assert "user=u" in weights[0] or "item=" in weights[0]
+    assert (len(weights) == 2 and " & " in weights[1]) == (
+        model in ("poly2", "fm", "ffm", "deepfm")
+    )
+
+
+@pytest.mark.parametrize("model", ["poly2", "fm", "ffm"])
+def test_an_explained_pair_is_that_pairs_share_of_the_logit(model, log, tmp_path):
+    features = {
+        "sparse": [{"name": name, "separator": "|"} for name in ("country", "user", "item")]
+    }
+    train(
+        config := small(
+            log,
+            tmp_path / "out",
+            model__name=model,
+            features=features,
+            train__epochs=3,
+            evaluation__calibrate=False,
+        )
+    )
+    exporting.export(config.output, str(tmp_path / "bundle"))
+    scorer = clickrank.load(tmp_path / "bundle")
+    explainer = explain.Explainer(
+        scorer, explain.find_files([str(log)], ""), scorer.bundle.encoder.written, 3000
+    )
+    for pair in explainer.pairs(3):
+        first, second = (dict([side.split("=")]) for side in pair.what.split(" & "))
+        p = scorer.predict([first | second, first, second, {}])
+        assert np.log(p / (1 - p)) @ [1, -1, -1, 1] == pytest.approx(pair.weight, abs=1e-5)
