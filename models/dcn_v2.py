@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +31,20 @@ class Mixture(nn.Module):
         return torch.addcmul(mixed, gates.sum(1, keepdim=True), self.bias.to(mixed.dtype))
 
 
+class _Cross(torch.autograd.Function):
+    """x + x0 * y. Autograd's own backward for addcmul takes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, x0: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(x0, y)
+        return torch.addcmul(x, x0, y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x0, y = ctx.saved_tensors
+        return grad, grad * y, grad * x0
+
+
 class MatrixCross(nn.Module):
     """x_{l+1} = x_0 * f_l(x_l) + x_l, where f is W x + b, U V^T x + b, or a mixture."""
 
@@ -51,7 +67,7 @@ class MatrixCross(nn.Module):
     def forward(self, x0: Tensor) -> Tensor:
         x = x0
         for layer in self.layers:
-            x = torch.addcmul(x, x0, layer(x))
+            x = _Cross.apply(x, x0, layer(x))
         return x
 
 

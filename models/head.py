@@ -1,10 +1,13 @@
 """What a model implements. It owns no loss, optimizer, device or loop."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from clickrank.models.interactions import field_aware_dots, pairwise_dots
 from clickrank.models.settings import ModelSettings
 
 
@@ -31,25 +34,54 @@ class Shape(NamedTuple):
         return sum(self.dims) + self.numbers
 
 
-class Inputs(NamedTuple):
+def product_dtype(like: Tensor) -> torch.dtype:
+    device = like.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
+
+
+@dataclass
+class Inputs:
     linear: Tensor
     """[batch]: the bias, plus the sum of w_i x_i if the head needs linear weights."""
-    vectors: Tensor
-    """[batch, sum of dims]: each field's pooled vectors, times their weights."""
     numbers: Tensor
     """[batch, numbers]"""
     real: Tensor | None
     """[batch]: 1 for a row and 0 for padding. None if no rank has padding."""
+    fields: int
+    get_vectors: Callable[[], Tensor]
+    ready: dict[str | None, Tensor]
+    """What a fused kernel has already computed."""
+
+    @property
+    def vectors(self) -> Tensor:
+        """[batch, sum of dims]: each field's pooled vectors, times their weights."""
+        return self.get_vectors()
 
     def joined(self) -> Tensor:
-        """[batch, Shape.joined], in the precision of the matrix products."""
-        device = self.vectors.device.type
-        mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if mixed else self.vectors.dtype
+        """[batch, Shape.joined]: the vectors and numbers, in the precision of the products."""
+        if "joined" in self.ready:
+            return self.ready["joined"]
+        dtype = product_dtype(self.numbers)
         return torch.cat([self.vectors.to(dtype), self.numbers.to(dtype)], dim=1)
+
+    def pairwise_dots(self) -> Tensor | float:
+        """[batch]: the sum over i<j of <v_i, v_j>."""
+        if "pairwise" in self.ready or self.fields < 2:
+            return self.ready.get("pairwise", 0.0)
+        return pairwise_dots(self.vectors.unflatten(1, (self.fields, -1)))
+
+    def field_aware_dots(self) -> Tensor | float:
+        """[batch]: the sum over i<j of <v_{i,field(j)}, v_{j,field(i)}>."""
+        if "field_aware" in self.ready or self.fields < 2:
+            return self.ready.get("field_aware", 0.0)
+        return field_aware_dots(self.vectors.unflatten(1, (self.fields, self.fields, -1)))
 
 
 class Head(nn.Module):
+    reads_joined: ClassVar[bool] = True
+    reads_dots: ClassVar[Literal["pairwise", "field_aware"] | None] = None
+    """Hints that let a kernel compute these ahead. They change no result."""
+
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
         super().__init__()
 

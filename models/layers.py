@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from clickrank.models.head import product_dtype
 from clickrank.models.settings import ModelSettings
+
+ONEDNN_FROM = 1 << 24 if torch.backends.mkldnn.is_available() else float("inf")
+"""Multiply-adds."""
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": lambda: nn.ReLU(inplace=True),
@@ -18,8 +23,50 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+class _OneDnnLinear(torch.autograd.Function):
+    """Torch gives fp32 products to MKL, which takes twice as long on AMD processors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        d_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return _product(grad, weight.T), _product(grad.T, x.T), d_bias
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 class Linear(nn.Linear):
-    pass
+    def forward(self, x: Tensor) -> Tensor:
+        plain = x.is_cpu and x.dim() == 2 and product_dtype(x) == torch.float32
+        if (
+            plain
+            and not torch.compiler.is_exporting()
+            and x.numel() * self.out_features > ONEDNN_FROM
+        ):
+            return _OneDnnLinear.apply(x, self.weight, self.bias)
+        return super().forward(x)
+
+
+class _WideDot(torch.autograd.Function):
+    """Only the result needs full precision; the gradients do without a widened copy of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.to(weight.dtype) @ weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)[:, None]
+        return grad * weight.to(x.dtype), (grad.T @ x)[0].to(weight.dtype)
 
 
 class Logit(nn.Linear):
@@ -31,7 +78,9 @@ class Logit(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return x.to(self.weight.dtype) @ self.weight[0]
+            if x.dtype == self.weight.dtype:
+                return x @ self.weight[0]
+            return _WideDot.apply(x, self.weight[0])
 
 
 class BatchNorm(nn.BatchNorm1d):

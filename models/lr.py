@@ -7,6 +7,8 @@ from clickrank.models.settings import ModelSettings
 class LogisticRegression(Head):
     """bias + sum of w_i x_i."""
 
+    reads_joined = False
+
     @classmethod
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:
         return Needs(vectors=0)

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from clickrank.models.head import Head, Inputs
+from clickrank.models.head import Head, Inputs, product_dtype
 from clickrank.models.layout import Layout, Run
-
 
 NUMBER_GAIN = 10.0
 """Adam moves a weight by about its rate a step: too slow for a number's, on a small log."""
@@ -69,6 +68,8 @@ class Network(nn.Module):
     def __init__(self, layout: Layout, head: Head, base_logit: float = 0.0) -> None:
         super().__init__()
         self.head, self.runs = head, layout.runs
+        self._fields = len(layout.dims)
+        self._front: Any = None
         self.bias = nn.Parameter(torch.tensor([base_logit]))
         used = layout.linear_numbers
         self.number_weights = nn.Parameter(torch.zeros(len(used))) if used else None
@@ -76,6 +77,18 @@ class Network(nn.Module):
             None if len(picked) == layout.numbers else picked
             for picked in (layout.linear_numbers, layout.deep_numbers)
         ]
+
+    def fuse_for_cpu(self) -> None:
+        """Where all fields are laid out alike."""
+        from clickrank.models.cpu.front import Front  # numba is slow to import
+        from clickrank.models.cpu.simd import MOST_LANES
+
+        (fields, _, width, dim, linear_at), head = self.runs[0], self.head
+        has_linear, dots = linear_at is not None, head.reads_dots
+        front = Front(width, dim, has_linear, head.reads_joined, dots, fields.stop)
+        whole_rows = linear_at in (None, dim) and width - dim - has_linear < 4
+        if len(self.runs) == 1 and whole_rows and front.lanes <= MOST_LANES:
+            self._front = None if head.reads_joined and dots == "field_aware" else front
 
     def forward(
         self,
@@ -85,12 +98,25 @@ class Network(nn.Module):
         penalty: Penalty | None = None,
     ) -> Tensor:
         """[batch, Layout.width] and [batch, Layout.numbers] to logits, [batch]."""
-        vectors, linear = _Unpack.apply(pooled, self.runs, penalty)
         wide, deep = (
             numbers if picked is None else numbers[:, picked] if picked else numbers[:, :0]
             for picked in self._picks
         )
+        ready: dict[str | None, Tensor] = {}
+        if self._front and penalty:
+            from clickrank.models.cpu.front import FusedFront
+
+            front, dtype = self._front, product_dtype(pooled)
+            linear, dots, joined = FusedFront.apply(pooled, deep, front, dtype, penalty)
+            ready = {front.dots: dots, "joined" if front.joined else None: joined}
+            vectors = None
+        else:
+            vectors, linear = _Unpack.apply(pooled, self.runs, penalty)
+
+        def get_vectors() -> Tensor:
+            return _Unpack.apply(pooled, self.runs, None)[0] if vectors is None else vectors
+
         linear = linear + self.bias
         if self.number_weights is not None:
             linear = linear + NUMBER_GAIN * (wide * self.number_weights).sum(1)
-        return self.head(Inputs(linear, vectors, deep, real))
+        return self.head(Inputs(linear, deep, real, self._fields, get_vectors, ready))

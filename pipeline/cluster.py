@@ -23,10 +23,13 @@ TASKS_AHEAD_A_CORE = 8
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_TOKEN = secrets.token_hex(32)  # one for the process: Ray remembers the first that it sees
 
 
 def address() -> str | None:
-    return os.getenv("RAY_ADDRESS") or None
+    """`local` is Ray's own word for a new, private Ray."""
+    target = os.getenv("RAY_ADDRESS")
+    return target if target and target != "local" else None
 
 
 def cores() -> int:
@@ -49,7 +52,7 @@ class Cluster:
 
     def expect(self, input_bytes: float) -> None:
         """Declares the size of the work to come."""
-        if address() or input_bytes >= WORTH_RAY_BYTES:
+        if os.getenv("RAY_ADDRESS") or input_bytes >= WORTH_RAY_BYTES:
             self.start()
 
     def start(self) -> None:
@@ -147,7 +150,7 @@ def _embedded() -> Iterator[Any]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read at import: keeps every port on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _TOKEN,
     }
     with (
         tempfile.TemporaryDirectory(prefix="cr", ignore_cleanup_errors=True) as home,

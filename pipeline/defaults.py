@@ -10,7 +10,6 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, flatten
 from clickrank.pipeline.data.fields import id_fields
 
-
 LARGE_LOG_ROWS = 500_000
 ROWS_TO_TRAIN_ON = 3_000_000
 """A smaller log is repeated until about this many rows have been seen."""

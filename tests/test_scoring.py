@@ -213,10 +213,10 @@ def test_scoring_imports_no_torch_or_ray_and_starts_nothing(exported, tmp_path):
 def test_a_misspelt_feature_is_never_scored_as_missing(exported):
     scorer, row = clickrank.load(exported("lr") / "bundle"), ROWS.row(5, named=True)
     misspelt = {key.replace("user", "usr"): value for key, value in row.items()}
-    with pytest.raises(UserError, match="no column 'user'. Did you mean 'usr'"):
+    with pytest.raises(UserError, match=r"no column 'user'\. Did you mean 'usr'"):
         scorer.predict(pl.DataFrame([misspelt]))
     with pytest.raises(
-        UserError, match="Row 1: 'usr' is no feature of this model. Did you mean 'user'"
+        UserError, match=r"Row 1: 'usr' is no feature of this model\. Did you mean 'user'"
     ):
         scorer.predict([row, misspelt])
     assert scorer.predict([{"item": 3, "clicked": 1}]) == scorer.predict(

@@ -14,6 +14,7 @@ from clickrank.pipeline.config.features import (
     TableOptions,
 )
 from clickrank.pipeline.data.cells import times
+from clickrank.pipeline.data.cells.numbers import LARGEST
 from clickrank.pipeline.data.encoder import column_of, feature_columns, weights_name
 from clickrank.pipeline.data.kernels import helper
 from clickrank.pipeline.data.scaling import MOST_DEVIATIONS, Scaling, compress, raw_numbers
@@ -90,14 +91,15 @@ class Fields(BaseModel):
         mean, std, limit, flagged = self._scales
         missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            values = np.clip((values - mean) / std, -limit, limit)
-        np.copyto(values, 0, where=missing)
+            values = (values - mean) / std
+        np.fmin(np.fmax(values, -limit, out=values), limit, out=values)
+        values *= ~missing
         return np.concatenate([values, missing[flagged[:, 0] > 0]], dtype=np.float32)
 
     @cached_property
     def _scales(self) -> np.ndarray:
         scales = [
-            (s.mean, s.std, np.inf if f.transform == "none" else MOST_DEVIATIONS, s.has_missing)
+            (s.mean, s.std, LARGEST if f.transform == "none" else MOST_DEVIATIONS, s.has_missing)
             for f, s in self._valued
         ]
         return np.array(scales, np.float32).reshape(-1, 4).T[:, :, None]

@@ -10,6 +10,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 INTERPRETED_ITEMS = 4000
 """Importing numba and loading a kernel takes most of a second, and a first compile several."""
+ONE = np.uint64(1)
+"""Unsigned indexes spare numba a check for negative ones."""
 _helpers: list[Callable[..., Any]] = []
 
 
@@ -26,7 +28,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     for waiting in list(_helpers):
         _register(register_jitable, waiting)
-    options = {"nogil": True, "error_model": "numpy"}
+    # Without the runtime a kernel cannot allocate, and spends nothing on counting references.
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
     try:
         return njit(function, cache=True, **options)
     except RuntimeError:  # no folder is writable, as in a read-only container
@@ -35,7 +38,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _register(register: Callable[..., Any], function: Callable[..., Any]) -> None:
-    register(function)
+    register(inline="always")(function)
 
 
 def kernel(function: Function) -> Function:

@@ -8,8 +8,10 @@ from clickrank.models.layout import Layout
 from clickrank.pipeline.data.fields import combine
 from clickrank.pipeline.data.fitted import Fitted
 from clickrank.pipeline.data.id_map import TableMap, home_of, shared_row_of
-from clickrank.pipeline.data.kernels import helper, kernel
-from clickrank.pipeline.data.rows import LABEL, NO_WEIGHTS, NUMBERS, WEIGHT, Rows
+from clickrank.pipeline.data.kernels import ONE, helper, kernel
+from clickrank.pipeline.data.rows import LABEL, NO_WEIGHTS, NUMBERS, WEIGHT, Rows, regroup
+
+SMALLEST_SQUARE = np.float32(1e-12)
 
 
 class Arrays(NamedTuple):
@@ -33,7 +35,8 @@ class Lookup:
         maps = [fitted.tables[field.table] for field in self.fields.ids]
         self.stand_in_rates = [table.stand_in_rate for table in maps]
         self._maps = np.array([_search_terms(table) for table in maps], np.uint64).reshape(-1, 3)
-        self._shared_rarity = np.array([1 / table.shared_count for table in maps], np.float32)
+        self._shared_counts = np.array([table.shared_count for table in maps], np.float32)
+        self._singles = not any(f.multi_valued or f.weights for f in self.fields.features.sparse)
         self._pairs = np.array(layout.pairs.fields if layout.pairs else [], np.int64).reshape(-1, 2)
 
     def __call__(self, rows: Rows, size: int | None = None) -> Arrays:
@@ -41,17 +44,34 @@ class Lookup:
         fields = rows.lengths.shape[1]
         lengths = np.zeros((fields + bool(pairs), size), np.int32)
         lengths[:fields, : rows.count] = rows.lengths.T
-        if pairs:
+        if pairs and self._singles:
+            lengths[-1, : rows.count] = min(len(self._pairs), pairs.most)
+        elif pairs:
             _count_pairs(rows.lengths, self._pairs, pairs.most, lengths[-1])
         plain = len(rows.hashes)
         ids = np.empty(plain + (lengths[-1].sum() if pairs else 0), np.int32)
         weights = np.empty(len(ids), np.float32) if self._layout.weighted else NO_WEIGHTS
         rarity = np.zeros(lengths.shape, np.float32)
-        if fields:
-            terms = (self._slots, self._maps, self._shared_rarity)
-            _look_up(rows.hashes, rows.lengths, rows.weights, *terms, ids, weights, rarity)
+        bounds = np.concatenate([[0], np.cumsum(lengths[:fields].sum(axis=1))])
+        sizes = lengths[:fields, : rows.count].sum(axis=0)
+        starts = np.cumsum(sizes) - sizes
+        hashes, rarities = np.empty(plain, np.uint64), np.empty(plain, np.float32)
+        for values, dealt in ((rows.hashes, hashes), (rows.weights, weights)):
+            if len(values):
+                regroup(dealt, values, rows.lengths, bounds, starts, to_rows=False)
+        _search(hashes, bounds, self._slots, self._maps, self._shared_counts, ids, rarities)
+        if self._singles:
+            rarity[:fields, : rows.count] = rarities.reshape(fields, rows.count)
+        else:
+            _bag_rarities(rarities, lengths[:fields].ravel(), weights, rarity.ravel())
         if pairs:
-            made = (lengths[-1], ids[plain:], weights[plain:])
+            made = (
+                self._singles,
+                np.zeros(fields + 1, np.int64),
+                lengths[-1],
+                ids[plain:],
+                weights[plain:],
+            )
             _pair_up(rows.hashes, rows.lengths, rows.weights, self._pairs, pairs.rows, *made)
         floats = rows.floats
         if size > rows.count:
@@ -74,64 +94,58 @@ def _search_terms(table: TableMap) -> tuple[int, int, int]:
 
 def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarray:
     """Each hash's own row, or -1."""
-    return _own_rows(hashes, slots, np.uint64(table.first_slot), np.uint64(table.homes))
-
-
-@helper
-def _find(slots: np.ndarray, first: np.uint64, homes: np.uint64, key: np.uint64) -> tuple[Any, Any]:
-    at = first + home_of(key, homes)  # type: ignore[arg-type]
-    while slots[at]["key"] < key:
-        at += np.uint64(1)
-    slot = slots[at]
-    return (slot["row"] if slot["key"] == key else np.int32(-1)), slot["count"]
+    rows, rarities = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.float32)
+    bounds, terms = np.array([0, len(hashes)]), np.array([_search_terms(table)], np.uint64)
+    _search(hashes.copy(), bounds, slots, terms, np.ones(1, np.float32), rows, rarities)
+    return np.where(rows >= table.shared_rows, rows, np.int32(-1))
 
 
 @kernel
-def _own_rows(
-    hashes: np.ndarray, slots: np.ndarray, first: np.uint64, homes: np.uint64
-) -> np.ndarray:
-    rows = np.empty(len(hashes), np.int32)
-    for index in range(len(hashes)):
-        rows[index] = _find(slots, first, homes, hashes[index])[0]
-    return rows
-
-
-@kernel
-def _look_up(
+def _search(
     hashes: np.ndarray,
-    lengths: np.ndarray,
-    given: np.ndarray,
+    bounds: np.ndarray,
     slots: np.ndarray,
     maps: np.ndarray,
-    shared_rarity: np.ndarray,
+    shared_counts: np.ndarray,
     ids: np.ndarray,
-    weights: np.ndarray,
-    rarity: np.ndarray,
+    rarities: np.ndarray,
 ) -> None:
-    count, fields = lengths.shape
-    cursors = np.empty(count, np.int64)
-    out = 0
-    for row in range(count):
-        cursors[row] = out
-        for field in range(fields):
-            out += int(lengths[row, field])
-    out = 0
-    for field in range(fields):
+    for field in range(len(maps)):
         first, homes, shared_rows = maps[field, 0], maps[field, 1], maps[field, 2]
-        for row in range(count):
-            rarities, squares = np.float32(0), np.float32(0)
-            for at in range(cursors[row], cursors[row] + lengths[row, field]):
-                own, seen = _find(slots, first, homes, hashes[at])
-                ids[out] = own if own >= 0 else np.int32(shared_row_of(hashes[at], shared_rows))
-                rarities += np.float32(1) / seen if own >= 0 else shared_rarity[field]
-                if len(weights):
-                    weights[out] = given[at]
-                squares += given[at] * given[at] if len(weights) else np.float32(1)
-                out += 1
-            cursors[row] += lengths[row, field]
-            # Dividing by the squared weights undoes the pooling: exactly for one id, and on
-            # average for a list.
-            rarity[field, row] = rarities / squares if squares > 1e-12 else 0
+        own = slice(bounds[field], bounds[field + 1])
+        keys, rows, counts = hashes[own], ids[own], rarities[own]
+        # A first step with no branch lets the cache misses of many searches overlap.
+        for index in range(len(keys)):
+            home = home_of(keys[index], homes)
+            rows[index] = home + np.uint64(slots[first + home]["key"] < keys[index])
+        for index in range(len(keys)):
+            key, at = keys[index], first + np.uint64(rows[index])
+            while slots[at]["key"] < key:
+                at += ONE
+            slot = slots[at]
+            found = np.int32((slot["key"] == key) & (slot["row"] >= 0))
+            shared = np.int32(shared_row_of(key, shared_rows))
+            rows[index] = shared + found * (slot["row"] - shared)
+            counts[index] = (
+                np.float32(found) * slot["count"] + np.float32(1 - found) * shared_counts[field]
+            )
+        for index in range(len(keys)):
+            counts[index] = np.float32(1) / counts[index]
+
+
+@kernel
+def _bag_rarities(
+    rarities: np.ndarray, lengths: np.ndarray, weights: np.ndarray, pooled: np.ndarray
+) -> None:
+    """Dividing by the squared weights undoes the pooling: exactly for one id, else on average."""
+    at = 0
+    for bag in range(len(lengths)):
+        total, squares = np.float32(0), np.float32(0)
+        for _ in range(lengths[bag]):
+            total += rarities[at]
+            squares += weights[at] * weights[at] if len(weights) else np.float32(1)
+            at += 1
+        pooled[bag] = total / squares if squares > SMALLEST_SQUARE else np.float32(0)
 
 
 @helper
@@ -157,17 +171,26 @@ def _pair_up(
     given: np.ndarray,
     pairs: np.ndarray,
     table_rows: int,
+    singles: bool,
+    bounds: np.ndarray,
     counts: np.ndarray,
     ids: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    bounds = np.zeros(lengths.shape[1] + 1, np.int64)
     out = 0
     for row in range(len(lengths)):
         bounds[0] = bounds[-1]
         for field in range(lengths.shape[1]):
             bounds[field + 1] = bounds[field] + lengths[row, field]
         stop = out + counts[row]
+        if singles:
+            own, made = hashes[bounds[0] :], ids[out:stop]
+            for pair in range(len(made)):
+                left, right = pairs[pair, 0], pairs[pair, 1]
+                first, second = own[np.uint64(left)], own[np.uint64(right)]
+                made[pair] = pair_row(left, right, first, second, table_rows)
+            out = stop
+            continue
         for pair in range(len(pairs)):
             left, right = pairs[pair, 0], pairs[pair, 1]
             for i in range(bounds[left], bounds[left + 1]):

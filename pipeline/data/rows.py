@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline.data.fields import Fields
-from clickrank.pipeline.data.kernels import kernel
+from clickrank.pipeline.data.kernels import ONE, kernel
 
 LABEL, WEIGHT, NUMBERS = 0, 1, 2
+ROWS_IN_CACHE = 64
 NO_WEIGHTS = np.empty(0, np.float32)
 
 
@@ -61,54 +62,65 @@ def pack(
             floats[:, place] = table[name].to_numpy()
     lengths = np.ones((count, len(all_bags)), np.int16)
     sizes = np.full(count, sum(bags.lengths is None for bags in all_bags))
-    for index, bags in enumerate(all_bags):
-        if bags.lengths is not None:
-            lengths[:, index] = shuffled = bags.lengths[order]
-            sizes += shuffled
-    starts = np.concatenate([[0], np.cumsum(sizes)])
-    hashes = np.empty(starts[-1], np.uint64)
+    firsts = np.cumsum([0, *(len(bags.hashes) for bags in all_bags)])
+    hashes = np.empty(firsts[-1], np.uint64)
     weighted = any(field.weighted for field in fields.ids)
     weights = np.ones(len(hashes), np.float32) if weighted else NO_WEIGHTS
-    cursors, singles = starts[:-1].copy(), np.arange(count + 1)
     for index, bags in enumerate(all_bags):
-        source = bags.hashes
-        if (
-            shuffle
-            and stand_in_rates
-            and (n := shuffle.binomial(len(source), stand_in_rates[index]))
-        ):
-            source = source.copy()
-            source[shuffle.integers(len(source), size=n)] = shuffle.integers(2**63, size=n)
-        offsets = (
-            singles if bags.lengths is None else np.concatenate([[0], np.cumsum(bags.lengths)])
-        )
-        given = NO_WEIGHTS if bags.weights is None else bags.weights
-        _deal(frozen(source), frozen(given), offsets, order, cursors, hashes, weights)
-    return Window(Rows(floats.take(order, axis=0), lengths, hashes, weights), starts)
+        own = slice(firsts[index], firsts[index + 1])
+        hashes[own] = bags.hashes
+        if bags.weights is not None:
+            weights[own] = bags.weights
+        if bags.lengths is not None:
+            lengths[:, index] = bags.lengths
+            sizes += bags.lengths
+        if shuffle and stand_in_rates and stand_in_rates[index]:
+            swapped = shuffle.binomial(len(bags.hashes), stand_in_rates[index])
+            places = shuffle.integers(max(len(bags.hashes), 1), size=swapped)
+            hashes[own][places] = shuffle.integers(2**63, size=swapped)
+    starts = np.concatenate([[0], np.cumsum(sizes[order])])
+    targets = np.empty(count, np.uint64)
+    targets[order] = starts[:-1]
+    dealt = [np.empty(starts[-1] if len(v) else 0, v.dtype) for v in (hashes, weights)]
+    for values, into in zip((hashes, weights), dealt, strict=True):
+        if len(into):
+            regroup(values, into, lengths, firsts, targets, to_rows=True)
+    return Window(Rows(floats.take(order, axis=0), lengths.take(order, axis=0), *dealt), starts)
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
-    """Arrow's arrays are read-only, and numba would compile again for those that are not."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def regroup(
+    by_field: np.ndarray,
+    by_row: np.ndarray,
+    lengths: np.ndarray,
+    field_starts: np.ndarray,
+    row_starts: np.ndarray,
+    to_rows: bool,
+) -> None:
+    """Copies values between the order by field and the order by row."""
+    cursors = (field_starts.astype(np.uint64), row_starts.astype(np.uint64))
+    _regroup(by_row, by_field, lengths, *cursors, to_rows)
 
 
 @kernel
-def _deal(
-    source: np.ndarray,
-    given: np.ndarray,
-    offsets: np.ndarray,
-    order: np.ndarray,
-    cursors: np.ndarray,
-    hashes: np.ndarray,
-    weights: np.ndarray,
+def _regroup(
+    by_row: np.ndarray,
+    by_field: np.ndarray,
+    lengths: np.ndarray,
+    field_cursors: np.ndarray,
+    row_cursors: np.ndarray,
+    to_rows: bool,
 ) -> None:
-    for row in range(len(order)):
-        at = cursors[row]
-        for item in range(offsets[order[row]], offsets[order[row] + 1]):
-            hashes[at] = source[item]
-            if len(given):
-                weights[at] = given[item]
-            at += 1
-        cursors[row] = at
+    for top in range(0, len(lengths), ROWS_IN_CACHE):
+        tile, cursors = lengths[top : top + ROWS_IN_CACHE], row_cursors[top : top + ROWS_IN_CACHE]
+        for field in range(lengths.shape[1]):
+            at = field_cursors[field]
+            for row in range(len(tile)):
+                there = cursors[row]
+                cursors[row] = stop = there + np.uint64(tile[row, field])
+                while there < stop:
+                    if to_rows:
+                        by_row[there] = by_field[at]
+                    else:
+                        by_field[at] = by_row[there]
+                    at, there = at + ONE, there + ONE
+            field_cursors[field] = at

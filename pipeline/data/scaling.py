@@ -34,7 +34,8 @@ def raw_numbers(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
 def compress(numbers: np.ndarray, features: Sequence[DenseFeature]) -> np.ndarray:
     """The signed logarithm, for the features that ask for it."""
     logged = np.array(["log" in (feature.transform or "") for feature in features], bool)
-    signed = np.copysign(np.log1p(np.abs(numbers)), numbers)
+    signed = np.abs(numbers)
+    np.copysign(np.log1p(signed, out=signed), numbers, out=signed)
     return signed if logged.all() else np.where(logged[:, None], signed, numbers)
 
 

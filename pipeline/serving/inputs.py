@@ -67,7 +67,13 @@ def _check_spelling(
     """A feature may be left out, but not by a row with a key that could have been meant for it."""
     keys = {".".join(path) for path in dicts.paths_in(row)} | (names & row.keys())
     absent = names - keys
-    for key in sorted(keys - names - harmless) if absent else ():
-        if not any(name.startswith(f"{key}.") for name in absent):  # a null object
-            hint = suggestion(key, absent) or f" If {min(absent)!r} is missing, send it as null."
-            raise BadRow(index, f"{excerpt(key)} is no feature of this model.{hint}")
+    # A null object, or an object where a value belongs, is no misspelling.
+    strays = [
+        key
+        for key in sorted(keys - names - harmless)
+        if absent and not any(n.startswith(f"{key}.") or key.startswith(f"{n}.") for n in names)
+    ]
+    if strays:
+        key = next((key for key in strays if suggestion(key, absent)), strays[0])
+        hint = suggestion(key, absent) or f" If {min(absent)!r} is missing, send it as null."
+        raise BadRow(index, f"{excerpt(key)} is no feature of this model.{hint}")

@@ -121,7 +121,11 @@ def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
         probabilities = sigmoid(scorer.logits(table))
     probabilities[bad] = np.nan
     column = pl.Series(PROBABILITY, probabilities, nan_to_null=True)
-    return pl.DataFrame([*(chunk.frame[name] for name in keep), column]).to_arrow()
+    kept = [chunk.frame[name] for name in keep]
+    if chunk.problems:  # a malformed record has no cells to keep
+        places = pl.int_range(len(column), eager=True).scatter(sorted(chunk.problems), None)
+        kept = [cells.gather(places) for cells in kept]
+    return pl.DataFrame([*kept, column]).to_arrow()
 
 
 def _score_here(

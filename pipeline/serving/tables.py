@@ -10,7 +10,7 @@ import numpy as np
 from clickrank.models.layout import Layout, Table
 from clickrank.pipeline.data.kernels import kernel
 from clickrank.pipeline.data.lookup import Arrays
-from clickrank.pipeline.data.rows import NO_WEIGHTS, frozen
+from clickrank.pipeline.data.rows import NO_WEIGHTS
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.serving.bundle import Precision
 
@@ -99,7 +99,8 @@ class Tables:
         for field, stop in enumerate(np.cumsum(arrays.lengths.sum(axis=1)).tolist()):
             ids, table = arrays.ids[start:stop], self._rows[self._tables[field]]
             if table.dtype != np.float32:
-                table = frozen(self.rows(self._tables[field], ids))
+                table = self.rows(self._tables[field], ids)
+                table.flags.writeable = False  # like the map, so that one kernel serves both
                 ids = np.arange(len(ids), dtype=np.int32)
             weights = NO_WEIGHTS if arrays.id_weights is None else arrays.id_weights[start:stop]
             _pool(ids, arrays.lengths[field], weights, table, pooled, self._columns[field])

@@ -6,7 +6,9 @@ import warnings
 
 # Read when torch is imported. By default OpenMP's idle threads spin for milliseconds, which
 # starves the thread that they wait for whenever the reader or another program wants a core.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+# Huge pages for large tensors: table lookups are bound by TLB misses.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Warnings that TorchRec gives on every run, and that no user can act on.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)

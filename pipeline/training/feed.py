@@ -1,5 +1,6 @@
 """A job's splits as batches for this rank."""
 
+import os
 from collections.abc import Generator
 from contextlib import ExitStack
 
@@ -54,9 +55,12 @@ def _shared_slots(job: Job, ranks: Ranks) -> np.ndarray:
     """One rank a node fetches and checks the id map; all map the same file."""
     uri, leader = slots_uri(fitted_folder(job.config), job.fitted.key), ranks.node_leader()
     with ExitStack() as exits:
-        path = exits.enter_context(id_map.on_disk(uri)) if ranks.rank == leader else ""
-        slots = id_map.open_slots(ranks.gather(path)[leader], job.fitted.slots)
-        if path:
+        own = exits.enter_context(id_map.on_disk(uri)) if ranks.rank == leader else ""
+        path = ranks.gather(own)[leader]
+        if not os.path.exists(path):  # containers may share a host name and nothing else
+            path = own = exits.enter_context(id_map.on_disk(uri))
+        slots = id_map.open_slots(path, job.fitted.slots)
+        if own:
             job.fitted.verify(slots, uri)
         ranks.gather(None)
     return slots

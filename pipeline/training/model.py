@@ -29,6 +29,9 @@ from clickrank.pipeline.training.state import (
     weight_key,
 )
 
+FUSED_FROM_LOOKUPS = 20_000_000
+"""A shorter run would not win back the seconds that compiling the CPU kernels takes, once."""
+
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
     if precision != "auto":
@@ -52,6 +55,9 @@ class Model:
                 module.sum_over_ranks = sum_over_ranks
         mean_weight = train.weight / train.rows
         self.objective = Objective(self.network, layout, config, mean_weight, ranks.count)
+        lookups = train.rows * (settings.epochs or 1) * sum(f.mean_length for f in layout.fields)
+        if fused := device.type == "cpu" and lookups >= FUSED_FROM_LOOKUPS:
+            self.network.fuse_for_cpu()
         self.bf16 = uses_bf16(settings.precision, device)
 
         topology = sharding.topology_here(device, ranks.count, ranks.local_count)
@@ -63,7 +69,7 @@ class Model:
             ranker,
             device=device,
             plan=plan,
-            sharders=[sharding.Sharder(settings.embedding_learning_rate or 0)],
+            sharders=[sharding.Sharder(settings.embedding_learning_rate or 0, fused)],
             init_data_parallel=ranks.count > 1,
             init_parameters=False,
             # The last batch takes another path through batch norm, and a user's head may branch.

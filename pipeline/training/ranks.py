@@ -77,9 +77,8 @@ class Ranks:
         return outcome[0]
 
     def node_leader(self) -> int:
-        """The lowest rank that shares this one's machine and temporary folder."""
-        place = (socket.gethostname(), os.stat("/").st_dev, os.getenv("TMPDIR"))
-        return self.gather(place).index(place)
+        """The lowest rank on this one's machine."""
+        return self.gather(socket.gethostname()).index(socket.gethostname())
 
 
 class _SumOverRanks(torch.autograd.Function):

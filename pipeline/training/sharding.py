@@ -6,6 +6,9 @@ import psutil
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch import nn
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -27,7 +30,8 @@ GPU_KERNELS = ["fused", "fused_uvm_caching"]
 
 
 class Sharder(EmbeddingBagCollectionSharder):
-    def __init__(self, learning_rate: float) -> None:
+    def __init__(self, learning_rate: float, fuse_for_cpu: bool = False) -> None:
+        self._fuse_for_cpu = fuse_for_cpu
         super().__init__(
             fused_params={
                 # Not row-wise Adagrad: its result depends on how columns are sharded.
@@ -37,6 +41,18 @@ class Sharder(EmbeddingBagCollectionSharder):
                 "bounds_check_mode": BoundsCheckMode.FATAL,
             }
         )
+
+    def shard(self, *args: Any, **kwargs: Any) -> Any:
+        sharded = super().shard(*args, **kwargs)
+        if self._fuse_for_cpu:
+            from clickrank.models.cpu.tables import FusedTables
+
+            for module in (module for lookup in sharded._lookups for module in lookup.modules()):
+                if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen) and FusedTables.suits(
+                    module
+                ):
+                    module.forward = FusedTables(module)
+        return sharded
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """The stock sharder hides row-wise on CPU, though gloo runs it."""

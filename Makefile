@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# cuda where there is an NVIDIA driver; override with `make install DEVICE=cpu`.
+DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(DEVICE)
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint tools gpu-check benchmark
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard .venv/installed-*)),--clear) .venv
+	$(PIP) --editable ".[$(DEVICE),dev]"
+	$(PIP) --no-deps torchrec
+	touch $@
+
+demo: install
+	$(BIN)/clickrank demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The servers that some tests need. Without them those tests skip.
+tools: .tools/conda/bin/weed
+
+.tools/conda/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge \
+		seaweedfs etcd kubernetes-server kubernetes-client kustomize
+
+gpu-check: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
+
+benchmark: install
+	$(BIN)/python -m benchmarks $(ONLY)

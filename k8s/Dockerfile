@@ -1,0 +1,29 @@
+# From the project's root:
+#   docker build -f k8s/Dockerfile -t clickrank:cuda .
+#   docker build -f k8s/Dockerfile -t clickrank:cpu --build-arg EXTRA=cpu .
+#   docker build -f k8s/Dockerfile -t clickrank:score --build-arg EXTRA= .
+# Torch's wheels carry the CUDA libraries, so the node needs only the driver.
+FROM python:3.11-slim
+
+ARG EXTRA=cuda
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt PYTHONUNBUFFERED=1 \
+    RAY_USAGE_STATS_ENABLED=0 NUMBA_CACHE_DIR=/tmp/numba
+
+# KubeRay's probes call wget.
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 wget \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml constraints.txt README.md /src/
+COPY clickrank /src/clickrank
+COPY jobs /src/jobs
+COPY models /src/models
+COPY pipeline /src/pipeline
+RUN pip install "/src${EXTRA:+[$EXTRA]}" \
+    && if [ "$EXTRA" = cpu ]; then pip install --no-deps torchrec; fi
+
+# With this file in its home, Ray does not ask the clouds' metadata addresses where it runs.
+RUN useradd --create-home --uid 1000 clickrank \
+    && echo '{}' > /home/clickrank/ray_bootstrap_config.yaml
+USER 1000
+WORKDIR /home/clickrank
+CMD ["clickrank", "--help"]

@@ -1,0 +1,153 @@
+"""Runs of float32 as SIMD values in numba, which does not vectorize loops this short by itself.
+
+Arrays are flat and indexes are not checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+FLOAT, INT16, INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
+MOST_LANES = 128
+FLAGS = ("contract",)
+
+
+class Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Lanes({count})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, ir.VectorType(FLOAT, lanes.count))
+
+
+def parallel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a kernel whose `prange` runs on as many threads as torch has."""
+    options = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    try:
+        compiled = numba.njit(function, cache=True, **options)
+    except RuntimeError:  # no folder is writable
+        compiled = numba.njit(function, **options)
+
+    def call(*args: Any) -> Any:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        result = compiled(*args)
+        if torch.get_num_threads() != threads:  # the two share OpenMP's setting
+            torch.set_num_threads(threads)
+        return result
+
+    return call
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    element = INT16 if kind.dtype.bitwidth == 16 else FLOAT
+    return builder.bitcast(builder.gep(data, [at]), ir.VectorType(element, count).as_pointer())
+
+
+def _splat(builder: Any, value: Any, count: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, count), None)
+    first = builder.insert_element(empty, value, INT32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(INT32, count), None))
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
+    """From float32, or from bf16 held as int16."""
+    size = count.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_pointer(context, builder, array, args[0], args[1], size), align=2)
+        if array.dtype.bitwidth == 16:
+            bits = builder.zext(value, ir.VectorType(INT32, size))
+            bits = builder.shl(bits, _splat(builder, INT32(16), size))
+            value = builder.bitcast(bits, ir.VectorType(FLOAT, size))
+        return value
+
+    return Lanes(size)(array, types.intp, count), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, size = args[2], lanes.count
+        if array.dtype.bitwidth == 16:  # to the nearest, and ties to even, as torch rounds
+
+            def all_of(number: int) -> Any:
+                return _splat(builder, INT32(number), size)
+
+            bits = builder.bitcast(value, ir.VectorType(INT32, size))
+            odd = builder.and_(builder.lshr(bits, all_of(16)), all_of(1))
+            bits = builder.lshr(builder.add(bits, builder.add(odd, all_of(0x7FFF))), all_of(16))
+            value = builder.trunc(bits, ir.VectorType(INT16, size))
+        builder.store(value, _pointer(context, builder, array, args[0], args[1], size), align=2)
+
+    return types.none(array, types.intp, lanes), generate
+
+
+@intrinsic(prefer_literal=True)
+def fill(typing: Any, value: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _splat(builder, args[0], count.literal_value)
+
+    return Lanes(count.literal_value)(types.float32, count), generate
+
+
+def _arithmetic(instruction: str) -> Any:
+    def define(typing: Any, left: Any, right: Any) -> Any:
+        """The right side may be one number."""
+        is_lanes = isinstance(right, Lanes)
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            second = args[1] if is_lanes else _splat(builder, args[1], left.count)
+            return getattr(builder, instruction)(args[0], second, flags=FLAGS)
+
+        return left(left, right if is_lanes else types.float32), generate
+
+    define.__name__ = define.__qualname__ = instruction
+    return intrinsic(define)
+
+
+add, sub, mul, div = map(_arithmetic, ["fadd", "fsub", "fmul", "fdiv"])
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], **options: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+@intrinsic
+def sqrt(typing: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.sqrt.v{lanes.count}f32", args[0].type, [args[0]])
+
+    return lanes(lanes), generate
+
+
+@intrinsic
+def total(typing: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{lanes.count}f32"
+        return _call(builder, name, FLOAT, [FLOAT(0), args[0]], fastmath=("reassoc",))
+
+    return types.float32(lanes), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(3), INT32(1)])
+
+    return types.none(array, types.intp), generate

@@ -1,0 +1,148 @@
+"""`init` drafts a config that runs as written, and `inspect` profiles what it reads."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from clickrank.jobs import init, inspect
+from clickrank.jobs.train import train
+from clickrank.pipeline.config import load_config
+from clickrank.pipeline.errors import UserError
+from tests.support.data import job_of
+from tests.support.logs import make_log, small
+from tests.support.runs import saved
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def drafted(log, label, *overrides):
+    init.main(str(log), label, "run.yaml", list(overrides), force=True)
+    with open("run.yaml") as file:
+        return load_config("run.yaml"), file.read()
+
+
+def wide_log(rows=6000):
+    draw, log = np.random.default_rng(0), make_log(rows)
+    words = np.array("the quick brown fox jumps over a lazy dog today".split())
+    return log.drop("weight", "request").with_columns(
+        row=pl.int_range(rows),
+        uuid=pl.Series([f"{value:016x}" for value in draw.integers(2**62, size=rows)]),
+        c14=pl.Series(draw.permutation(5000)[draw.zipf(1.3, rows) % 5000]),
+        c15=pl.Series(draw.integers(400, size=rows)),
+        i1=pl.Series(draw.lognormal(3, 1.5, rows).astype(int)),
+        ad_id=pl.Series(draw.lognormal(3, 1.5, rows).astype(int)),
+        review=pl.Series([" ".join(draw.choice(words, 7)) for _ in range(rows)]),
+        version=pl.lit("v1"),
+        nothing=pl.lit(None, pl.String),
+        dwell=pl.col("clicked") * (1 + pl.Series(draw.random(rows))),
+        bought=pl.col("clicked") * pl.Series(draw.random(rows) < 0.2),
+        **{'odd: "name" #\t{x}': pl.Series(draw.choice(["a", "b"], rows))},
+    )
+
+
+WRITERS = {
+    "log.csv": lambda frame, path: frame.write_csv(path),
+    "excel.csv": lambda frame, path: frame.with_columns(
+        pl.from_epoch("time").dt.strftime("%d/%m/%Y %H:%M")
+    ).write_csv(path, separator=";", decimal_comma=True, include_bom=True),
+    "log.jsonl": lambda frame, path: frame.with_columns(
+        pl.col("tags", "tag_weights").str.split("|")
+    ).write_ndjson(path),
+    "log.parquet": lambda frame, path: frame.with_columns(
+        pl.col("history").str.split("|"), pl.from_epoch("time")
+    ).write_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_roles_are_guessed_in_every_format(name, tmp_path):
+    WRITERS[name](wide_log(), tmp_path / name)
+    config, text = drafted(name, "Clicked")
+    sparse = {feature.name: feature for feature in config.features.sparse}
+    assert [feature.name for feature in config.features.dense] == ["price", "age", "i1"]
+    assert set(sparse) == {
+        "user",
+        "item",
+        "history",
+        "tags",
+        "country",
+        "c14",
+        "c15",
+        "ad_id",
+        'odd: "name" #\t{x}',
+        "time_hour",
+    }
+    assert sparse["history"].multi_valued and sparse["tags"].weights == "tag_weights"
+    assert (config.data.time, config.data.split.by) == ("time", "time")
+    for note in (
+        "a row id: 'row', 'uuid'",
+        "free text: 'review'",
+        "constant: 'version'",
+        "empty: 'nothing'",
+        "label away: 'dwell', 'bought'",
+    ):
+        assert note in text
+    assert len(text.splitlines()) < 32
+    assert job_of(config).splits.train.rows == pytest.approx(4800, abs=10)
+
+
+def test_an_existing_config_and_a_wrong_label_are_refused(log):
+    drafted(log, "clicked")
+    with pytest.raises(UserError, match=r"run\.yaml exists"):
+        init.main(str(log), "clicked", "run.yaml", [], force=False)
+    with pytest.raises(UserError, match="Did you mean 'clicked'"):
+        drafted(log, "click")
+    with pytest.raises(UserError, match="is not a binary label"):
+        drafted(log, "age")
+
+
+@pytest.mark.parametrize("label", ["label", "0", "1"])
+def test_criteo_has_no_header(label, shared):
+    config, _ = drafted(shared / "data/criteo-terabyte/day_0_head.tsv", label)
+    assert config.data.columns[0] == config.data.label == "label"
+    assert len(config.features.dense) >= 9 and {f"c{n}" for n in range(15, 41)} <= {
+        f.name for f in config.features.sparse
+    }
+    if label == "label":
+        assert train(config)["valid"]["auc"] > 0.7
+
+
+@pytest.mark.parametrize("name", ["bts_men", "random_men"])
+def test_open_bandit_runs_as_drafted(name, shared):
+    config, text = drafted(shared / f"data/open-bandit/{name}.csv.gz", "click")
+    assert (
+        "item_id" in [feature.name for feature in config.features.sparse] and "with no name" in text
+    )
+    assert train(config)["test"]["logloss"] < 0.06
+
+
+def test_the_movielens_draft_finds_the_hand_written_features(movielens):
+    config, text = drafted(movielens["data"]["train"], "liked")
+    assert [f.name for f in config.features.sparse][:4] == ["user", "movie", "genres", "year"]
+    assert config.features.sparse[2].separator == "|" and not config.features.dense
+    assert "free text: 'title'" in text and config.data.split.by == "fraction"
+
+
+def test_inspect_profiles_a_config_prepared_data_and_a_log(tmp_path, capsys):
+    rows = pl.DataFrame(
+        {
+            "clicked": [1, 0, 0, 0] * 25,
+            "user": ["a"] * 90 + [None] * 6 + list("bcde"),
+            "price": [1.5, None] * 50,
+        }
+    )
+    rows.write_csv("train.csv")
+    pl.DataFrame({"clicked": [1, 0], "user": ["b", "new"], "price": 1}).write_csv("valid.csv")
+    features = {"sparse": ["user"], "dense": ["price"]}
+    path = saved(small("train.csv", "out", data__valid="valid.csv", features=features), tmp_path)
+    for target in (path, "out", "out/prepared"):
+        inspect.main(str(target), None, [])
+        lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+        assert ["train", "100", "25", "25.00%"] in lines
+        assert ["user", "id", "6.00%", "6", "96.00%", "50.00%"] in lines
+        assert ["price", "number", "50.00%", "n/a", "n/a", "n/a"] in lines
+    inspect.main("train.csv", "clicked", [])
+    assert "user" in capsys.readouterr().out
