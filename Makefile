@@ -27,8 +27,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The servers that some tests need. Without them those tests skip.
-tools: .tools/conda/bin/weed
+# The servers that some tests need, and Petastorm's environment. Without them, those skip.
+tools: install .tools/conda/bin/weed
+	$(BIN)/python -m benchmarks.environments petastorm
 
 .tools/conda/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge \

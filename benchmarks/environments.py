@@ -10,14 +10,20 @@ TORCH = "torch==2.13.0"
 PEERS = {
     "deepctr": [[TORCH, "deepctr-torch==0.3.0", "pandas", "requests"]],
     "rechub": [[TORCH, "torch-rechub==0.9.0"]],
-    "fuxictr": [[TORCH, "fuxictr==2.3.10"]],
+    "fuxictr": [[TORCH, "fuxictr==2.3.10", "polars<2", "pandas<3"]],
     "vw": [["vowpalwabbit==9.11.*"]],
     "xlearn": [
         ["setuptools", "wheel", "numpy<2", "scipy"],
         ["--no-build-isolation", "xlearn==0.40a1"],
     ],
-    "petastorm": [[TORCH, "petastorm==0.13.1", "pyarrow<15", "numpy<2", "pandas<3"]],
+    # Petastorm wants an older setuptools than torch does, so it comes second.
+    "petastorm": [[TORCH], ["petastorm==0.13.1", "pyarrow<15", "numpy<2", "pandas<3", "pyspark<4"]],
 }
+
+
+def is_built(peer):
+    stamp = ROOT / ".tools" / peer / "installed"
+    return stamp.exists() and stamp.read_text() == str(PEERS[peer])
 
 
 def python_of(peer):
@@ -25,12 +31,13 @@ def python_of(peer):
     if peer not in PEERS:
         return Path(sys.executable)
     folder = ROOT / ".tools" / peer
-    python, stamp = folder / "bin/python", folder / "installed"
-    if not stamp.exists() or stamp.read_text() != str(PEERS[peer]):
+    if not is_built(peer):
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         for requirements in PEERS[peer]:
-            subprocess.run(
-                [python, "-m", "pip", "install", "-q", "--no-compile", *requirements], check=True
-            )
-        stamp.write_text(str(PEERS[peer]))
-    return python
+            subprocess.run([folder / "bin/pip", "install", "-q", *requirements], check=True)
+        (folder / "installed").write_text(str(PEERS[peer]))
+    return folder / "bin/python"
+
+
+if __name__ == "__main__":
+    python_of(sys.argv[1])

@@ -45,6 +45,8 @@ class Cluster:
         self.home: str | None = None
 
     def __enter__(self) -> Self:
+        if target := address():
+            _check_reachable(target)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -119,7 +121,6 @@ def connected() -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     with ExitStack() as exits:
         if target := address():
-            _check_reachable(target)
             import ray
 
             if not ray.is_initialized():

@@ -62,18 +62,27 @@ def _s3(bucket: str) -> fs.S3FileSystem:
         # Only an instance role needs the metadata address, but the SDK asks it regardless.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
+    system = fs.S3FileSystem(
         endpoint_override=endpoint,
         region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
         connect_timeout=5,
         request_timeout=60,
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=5),
     )
+    # Some servers would create a misspelt bucket at the first write.
+    absent = False
+    with suppress(OSError):  # a role may be barred from asking
+        absent = system.get_file_info(bucket).type == fs.FileType.NotFound
+    if absent:
+        raise FileNotFoundError(bucket)
+    return system
 
 
 @cache
 def _gcs() -> fs.GcsFileSystem:
-    return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=30))
+    scheme, _, host = os.getenv("STORAGE_EMULATOR_HOST", "").rpartition("://")
+    emulator = {"anonymous": True, "scheme": scheme or "http", "endpoint_override": host}
+    return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=30), **(emulator if host else {}))
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:

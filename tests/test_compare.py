@@ -57,7 +57,7 @@ def test_a_worse_model_loses():
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    log = make_log(8000)
+    log = make_log(24_000)
     log.with_columns(log["country"].replace("fr", HOSTILE)).write_csv(folder / "log.csv")
     train(small(folder / "log.csv", folder / "good", train__epochs=3, **SLICED))
     train(small(folder / "log.csv", folder / "weak", features={"sparse": ["item"]}))
@@ -109,7 +109,7 @@ def test_the_report_draws_offline_in_chromium_and_text_stays_text(runs, tmp_path
 
 def test_tensorboard_reads_the_scalars(runs):
     events = EventAccumulator(str(runs / "good/tensorboard")).Reload()
-    assert [event.step for event in events.Scalars("valid/auc")] == [26, 52, 78]
+    assert [event.step for event in events.Scalars("valid/auc")] == [77, 154, 231]
     assert 0.3 < events.Scalars("train/loss")[-1].value < 0.7
 
 

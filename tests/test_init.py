@@ -26,7 +26,7 @@ def drafted(log, label, *overrides):
 
 def wide_log(rows=6000):
     draw, log = np.random.default_rng(0), make_log(rows)
-    words = np.array("the quick brown fox jumps over a lazy dog today".split())
+    words = np.array(["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "today"])
     return log.drop("weight", "request").with_columns(
         row=pl.int_range(rows),
         uuid=pl.Series([f"{value:016x}" for value in draw.integers(2**62, size=rows)]),

@@ -40,12 +40,8 @@ def _delimited(
     text: Text, written: FileFormat, label: str, uri: str
 ) -> tuple[FileFormat, list[str], str]:
     header = find_header(text, written, [label], uri)
-    named = match_column(label, header.names, uri) is not None
-    if (
-        not written.columns
-        and (label.isdigit() or not named)
-        and (rows := _data_rows(text, written))
-    ):
+    named = not label.isdigit() and match_column(label, header.names, uri) is not None
+    if not written.columns and not named and (rows := _data_rows(text, written)):
         position = _label_position(rows, label, uri)
         label = "label" if label.isdigit() else label
         columns = [f"c{index + 1}" for index in range(len(rows[0]))]

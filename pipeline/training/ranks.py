@@ -1,7 +1,6 @@
 """This process's place among the ranks, and the few collectives that are not TorchRec's."""
 
 import ctypes
-import os
 import platform
 import signal
 import socket
@@ -106,7 +105,7 @@ def joined(
             found = torch.cuda.device_count()
             raise UserError(f"This machine has {found} GPUs for {local_count} ranks.")
         torch.cuda.set_device(device := torch.device("cuda", local_rank))
-    _keep_freed_memory()
+    keep_freed_memory()
     owned = not dist.is_initialized()
     with _peer_failures():
         if owned:
@@ -157,7 +156,7 @@ def _peer_failures() -> Iterator[None]:
         raise
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each freed activation back to the kernel, and faults it in again next step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -1,0 +1,21 @@
+"""python -m benchmarks [NAME ...]: measures, and rewrites the tables in docs/benchmarks.md."""
+
+import sys
+
+from benchmarks import accuracy, daily, data, scale, scoring, shapes, training
+
+ALL = {
+    function.__name__: function
+    for function in (
+        *(training.deep, training.shallow, training.precision, training.race),
+        *(data.preprocessing, data.formats, data.reader, scoring.scoring),
+        *(shapes.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
+        *(accuracy.frappe, accuracy.movielens, daily.replay),
+    )
+}
+
+if unknown := set(sys.argv[1:]) - set(ALL):
+    sys.exit(f"Unknown: {', '.join(unknown)}. Choose from: {', '.join(ALL)}")
+for name in sys.argv[1:] or ALL:
+    print(f"\n== {name}", flush=True)
+    ALL[name]()

@@ -1,0 +1,121 @@
+"""Preprocessing, file formats and the reader."""
+
+import gzip
+import os
+import shutil
+import sys
+import tempfile
+import time
+
+import pyarrow as pa
+
+from benchmarks import workload
+from benchmarks.measure import CLICKRANK, Table, peer, rate, run
+from benchmarks.peers.common import BATCH, COLUMNS, report
+
+FORMAT_ROWS = 1_000_000
+
+
+def preprocessing():
+    def ours(rows):
+        return run(
+            *CLICKRANK, "preprocess", workload.config(f"log-{rows}", workload.log(rows), True)
+        )
+
+    def other(name, rows):
+        with tempfile.TemporaryDirectory(dir=workload.WORK) as folder:
+            return peer(name, "preprocessors", name, workload.log(rows), folder)
+
+    def fuxictr(rows):
+        headed = workload.WORK / "headed.csv"
+        headed.write_bytes("\t".join(COLUMNS).encode() + b"\n" + workload.log(rows).read_bytes())
+        return peer("fuxictr", "libraries", "fuxictr", "-", "prepare", headed)
+
+    with Table("preprocessing", "by", "rows", "seconds", "rows/s", "ours is", "peak GB") as table:
+        rates = {}
+        for title, rows, measure in [
+            *(("**clickrank**", rows, ours) for rows in (2_000_000, 10_000_000, 20_000_000)),
+            ("Ray Data", 10_000_000, lambda rows: other("ray_data", rows)),
+            ("TorchRec's `tsv_to_npys`", 1_000_000, lambda rows: other("torchrec_npy", rows)),
+            ("FuxiCTR", 1_000_000, fuxictr),
+            (
+                "Polars alone: no Ray, counts or checks",
+                20_000_000,
+                lambda rows: other("polars_floor", rows),
+            ),
+        ]:
+            done = measure(rows)
+            speed = rows / done.seconds
+            ratio = "" if measure is ours else f"{rates.get(rows, rates[20_000_000]) / speed:.2f}x"
+            rates.setdefault(rows, speed) if measure is ours else None
+            table.add(
+                title,
+                f"{rows // 10**6}M",
+                f"{done.seconds:.1f}",
+                rate(speed),
+                ratio,
+                f"{done.peak_gb:.1f}",
+            )
+
+
+def formats():
+    rows, folder = workload.frame(workload.log(FORMAT_ROWS)), workload.WORK / "formats"
+    folder.mkdir(exist_ok=True)
+    text = rows.write_csv(separator="\t").encode()
+    writers = {
+        "log.tsv": lambda path: path.write_bytes(text),
+        "log.csv": rows.write_csv,
+        "quoted.csv": lambda path: rows.write_csv(path, quote_style="always"),
+        "log.tsv.gz": lambda path: path.write_bytes(gzip.compress(text, 1)),
+        "log.tsv.zst": lambda path: path.write_bytes(pa.compress(text, "zstd")),
+        "log.jsonl": rows.write_ndjson,
+        "log.parquet": rows.write_parquet,
+    }
+    with Table("formats", "file", "MB", "rows/s", "time against TSV") as table:
+        times = []
+        for name, write in writers.items():
+            write(path := folder / name)
+            config = workload.config("format", path, True, data={"columns": None, "valid": None})
+            times.append(run(*CLICKRANK, "preprocess", config).seconds)
+            size = f"{path.stat().st_size / 1e6:.0f}"
+            table.add(name, size, rate(FORMAT_ROWS / times[-1]), f"{times[-1] / times[0]:.2f}x")
+    shutil.rmtree(folder)
+
+
+def reader():
+    config = workload.config(f"train-{workload.ROWS}")
+    run(*CLICKRANK, "preprocess", config)
+    with Table("reader", "reader", "cores", "rows/s") as table:
+        for cores in (1, len(os.sched_getaffinity(0))):
+            done = run(sys.executable, "-m", "benchmarks.data", config, cores)
+            table.add(
+                "**clickrank**: shuffled batches of table rows",
+                str(cores),
+                rate(done.result["rate"]),
+            )
+        done = peer("petastorm", "petastorm_reader", config.with_suffix("") / "prepared")
+        table.add("Petastorm: row groups of hashes", str(cores), rate(done.result["rate"]))
+
+
+def _time_reader(path, cores):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
+    from clickrank.pipeline.config import load_config
+    from clickrank.pipeline.data.reader import Reader
+    from clickrank.pipeline.training.ranks import keep_freed_memory
+    from tests.support.data import job_of, lookup_of
+
+    keep_freed_memory()
+    job, rates = job_of(load_config(path)), []
+    for epoch in range(3):
+        started, batches = (
+            time.perf_counter(),
+            Reader(job.splits.train, lookup_of(job), BATCH, seed=0),
+        )
+        rates.append(
+            sum(batch.rows for batch in batches.epoch(epoch)) / (time.perf_counter() - started)
+        )
+    report(rate=sorted(rates)[1])
+
+
+if __name__ == "__main__":
+    _time_reader(*sys.argv[1:])

@@ -1,0 +1,109 @@
+"""Every command on a small and a large log, and logs of other shapes."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+
+from benchmarks import workload
+from benchmarks.measure import CLICKRANK, Table, rate, run
+from clickrank.pipeline import storage
+from tests.support.services import SeaweedFS
+
+
+def _every_command(rows):
+    """With `init`'s draft and the defaults."""
+    shutil.rmtree(folder := workload.WORK / "commands", ignore_errors=True)
+    log, config, bundle = workload.log(rows), folder / "run.yaml", folder / "bundle"
+    here = [config, f"output={folder / 'out'}"]
+    commands = {
+        "init": ["init", log, "--label", "label", "--to", config],
+        "run": ["run", *here, *["model.name=fm"] * (rows > 10**6)],
+        "evaluate": ["evaluate", *here],
+        "inspect": ["inspect", folder / "out"],
+        "plan": ["plan", *here, *["model.name=fm"] * (rows > 10**6), "--nodes", 4],
+        "compare": ["compare", folder / "out", folder / "out"],
+        "export": ["export", *here, "--to", bundle],
+        "predict": ["predict", bundle, log, "--to", folder / "scores.parquet"],
+        "explain": ["explain", bundle, log],
+    }
+    for name, command in commands.items():
+        done = run(*CLICKRANK, *command)
+        print(rows, name, done.seconds, flush=True)
+        yield name, f"{done.seconds:.1f} s, {done.peak_gb:.1f} GB"
+
+
+def commands():
+    small, large = (dict(_every_command(rows)) for rows in (10_000, 20_000_000))
+    with Table("commands", "command", "10,000 rows", "20M rows, with FM") as table:
+        for name in small:
+            table.add(f"`{name}`", small[name], large[name])
+
+
+def _shapes(folder):
+    """(title, rows, log, features, more overrides)"""
+    draw = np.random.default_rng(0)
+
+    def ids(rows):
+        return pl.Series(draw.zipf(1.2, rows) % 10**6)
+
+    def written(name, rows, **columns):
+        pl.DataFrame({"label": draw.integers(2, size=rows), **columns}).write_csv(folder / name)
+        return rows, folder / name
+
+    wide = {f"c{n}": ids(250_000) for n in range(200)}
+    yield "200 features", *written("wide.csv", 250_000, **wide), list(wide), []
+    lists = ids(25_000_000).cast(pl.String).reshape((-1, 100)).arr.join("|")
+    yield (
+        "a list of 100 ids",
+        *written("lists.csv", 250_000, seen=lists),
+        [{"name": "seen", "separator": "|"}],
+        [],
+    )
+    urls = {
+        f"url{n}": "https://example.com/" + "path/" * 36 + ids(500_000).cast(pl.String)
+        for n in range(4)
+    }
+    yield "4 ids of 200 characters", *written("long.csv", 500_000, **urls), list(urls), []
+    (folder / "small").mkdir()
+    for index, rows in enumerate(workload.frame(workload.log(1_000_000)).iter_slices(200)):
+        rows.write_csv(folder / f"small/{index}.tsv", separator="\t", include_header=False)
+    yield "5,000 small files", 1_000_000, folder / "small", None, []
+    yield "one file", 1_000_000, workload.log(1_000_000), None, []
+    yield "one file, 2 ranks", 1_000_000, workload.log(1_000_000), None, ["train.workers=2"]
+    (folder / "s3").mkdir()
+    with SeaweedFS(folder / "s3") as s3, patch.dict("os.environ", s3.environment):
+        storage.write(
+            log := f"{s3.new_prefix()}/log.tsv", storage.stream(str(workload.log(1_000_000)))
+        )
+        yield "one file, on S3", 1_000_000, log, None, [f"output={s3.new_prefix()}"]
+
+
+def shapes():
+    header = ["log", "rows", "`preprocess`, s", "`train`, s", "rows/s in training", "peak GB"]
+    with (
+        tempfile.TemporaryDirectory(dir=workload.WORK) as folder,
+        Table("shapes", *header) as table,
+    ):
+        for title, rows, log, sparse, overrides in _shapes(Path(folder)):
+            data = {"valid": None} | ({"columns": None} if sparse else {})
+            features = {"dense": [], "sparse": sparse} if sparse else {}
+            path = workload.config(
+                "shape", log, True, data=data, features=features, model={"name": "deepfm"}
+            )
+            first, second = (
+                run(*CLICKRANK, step, path, *overrides) for step in ("preprocess", "train")
+            )
+            speed = float(re.search(r"rows at ([\d,]+) rows/s", second.output)[1].replace(",", ""))
+            seconds = (f"{done.seconds:.1f}" for done in (first, second))
+            table.add(
+                title,
+                rate(rows),
+                *seconds,
+                rate(speed),
+                f"{max(first.peak_gb, second.peak_gb):.1f}",
+            )

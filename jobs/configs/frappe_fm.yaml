@@ -1,0 +1,23 @@
+# Frappe_x1 of the BARS benchmark, tuned on its validation rows. See docs/benchmarks.md.
+output: runs/frappe_fm
+data:
+  train: data/frappe/train.csv
+  valid: data/frappe/valid.csv
+  test: data/frappe/test.csv
+  label: label
+features:
+  sparse: [user, item, daytime, weekday, isweekend, homework, cost, weather, country, city]
+  min_count: 1
+model:
+  name: fm
+  embedding_dim: 16
+train:
+  batch_size: 1024
+  initial_accumulator: 1
+  epochs: 15
+  learning_rate: 0.01
+  embedding_learning_rate: 0.2
+  embedding_penalty: 5
+  linear_penalty: 2
+  monitor: auc
+  patience: 0
