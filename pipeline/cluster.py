@@ -119,16 +119,16 @@ def call_at_home(home: str | None, function: Callable[..., Result], *args: Any) 
 def connected() -> Iterator[Any]:
     """The `ray` module, initialised. A Ray that the caller already started is left running."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    with ExitStack() as exits:
-        if target := address():
-            import ray
+    if target := address():
+        import ray
 
-            if not ray.is_initialized():
-                ray.init(target, logging_level="ERROR")
-                exits.callback(ray.shutdown)
-        else:
-            ray = exits.enter_context(_embedded())
+        # It stays connected, so that all stages of a run are one Ray job with the same workers.
+        if not ray.is_initialized():
+            ray.init(target, logging_level="ERROR")
         yield ray
+    else:
+        with _embedded() as ray:
+            yield ray
 
 
 def _check_reachable(target: str) -> None:

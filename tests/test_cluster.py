@@ -37,8 +37,9 @@ def remote(log, s3, tmp_path):
     return config, saved(config, tmp_path / "config")
 
 
-def kill_a_rank_once_it_has_saved(config, parent, is_rank):
-    services.wait_for(lambda: any(Checkpoints(config.output).names().values()), 240)
+def kill_a_rank_once_it_has_saved(config, job, parent, is_rank):
+    stored = Checkpoints(config.output)
+    services.wait_for(lambda: job.poll() is not None or any(stored.names().values()), 150, 0.1)
     for member in reversed(psutil.Process(parent.pid).children(True)):
         with suppress(psutil.Error):
             if is_rank(" ".join(member.cmdline())):
@@ -67,7 +68,7 @@ def test_ray_job_submit_runs_everything_and_ray_train_restarts_a_dead_rank(
         )
         try:
             kill_a_rank_once_it_has_saved(
-                config, cluster, lambda title: title.startswith("ray::RayTrainWorker")
+                config, job, cluster, lambda title: title.startswith("ray::RayTrainWorker")
             )
             status = job.wait(300)
         finally:
@@ -117,7 +118,9 @@ def test_the_indexed_job_ends_when_a_rank_dies_and_its_retry_continues(remote, u
         ]
 
     first = pods()
-    kill_a_rank_once_it_has_saved(config, first[1], lambda command: "-m clickrank" in command)
+    kill_a_rank_once_it_has_saved(
+        config, first[1], first[1], lambda command: "-m clickrank" in command
+    )
     assert "Another rank has died" in finish(first, tmp_path, status=1)
     assert "Continuing from step" in finish(pods(), tmp_path)
     assert_same_tensors(unbroken, config.output)
@@ -138,7 +141,9 @@ def test_the_train_job_restarts_elastically(remote, unbroken, tmp_path):
         {f"PET_{k}": str(v) for k, v in (given | {"NODE_RANK": n}).items()} for n in range(2)
     ]
     pods = [start_pod("trainjob", path, tmp_path / f"pod{n}", variables[n]) for n in range(2)]
-    kill_a_rank_once_it_has_saved(config, pods[1], lambda command: "-m clickrank" in command)
+    kill_a_rank_once_it_has_saved(
+        config, pods[1], pods[1], lambda command: "-m clickrank" in command
+    )
     assert "Continuing from step" in finish(pods, tmp_path)
     assert_same_tensors(unbroken, config.output)
 

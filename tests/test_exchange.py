@@ -56,9 +56,8 @@ def test_petastorm_reads_prepared_movielens_by_the_docs_recipe(petastorm, moviel
     check = "        print(json.dumps({name: values.tolist() for name, values in batch.items()}))\n"
     check += "with make_batch_reader(folder.as_uri(), schema_fields=['label']) as reader:\n"
     check += "    print(sum(len(rows.label) for rows in reader))\n"
-    *batches, whole = cli(
-        "-c", recipe + check, command=[petastorm], cwd=tmp_path
-    ).stdout.splitlines()
+    printed = cli("-c", recipe + check, command=[petastorm], cwd=tmp_path).stdout
+    *batches, whole = re.findall(r"(?m)^[{\d].*", printed)
     found = [
         (label, user, [genre for genre in genres if genre])
         for batch in map(json.loads, batches)

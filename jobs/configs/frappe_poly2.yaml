@@ -13,10 +13,10 @@ model:
   pair_table_rows: 4194304
 train:
   batch_size: 1024
-  initial_accumulator: 1
+  initial_accumulator: 0.3
   epochs: 10
   learning_rate: 0.01
-  embedding_learning_rate: 0.2
+  embedding_learning_rate: 0.4
   linear_penalty: 2
   monitor: auc
   patience: 0

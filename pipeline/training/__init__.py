@@ -6,7 +6,7 @@ import warnings
 
 # Read when torch is imported. By default OpenMP's idle threads spin for milliseconds, which
 # starves the thread that they wait for whenever the reader or another program wants a core.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 # Huge pages for large tensors: table lookups are bound by TLB misses.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

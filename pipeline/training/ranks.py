@@ -140,6 +140,16 @@ def stopping_on_signal(on_signal: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def sparing_a_core(spare: bool) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads - spare))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class LostRank(Failure):
     pass
 

@@ -15,8 +15,11 @@ from clickrank.pipeline.training.checkpointer import Checkpointer
 from clickrank.pipeline.training.feed import Feed
 from clickrank.pipeline.training.loop import Listener, Trainer
 from clickrank.pipeline.training.model import Model
-from clickrank.pipeline.training.ranks import Ranks, stopping_on_signal
+from clickrank.pipeline.training.ranks import Ranks, sparing_a_core, stopping_on_signal
 from clickrank.pipeline.training.scoring import scored
+
+READER_BOUND = {"lr", "fm"}
+"""A step of theirs is no more work than reading its batch."""
 
 
 def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[str, Any] | None:
@@ -25,7 +28,10 @@ def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[s
     model = Model(job.config, layout, job.splits.train, ranks)
     feed, checkpointer = Feed(job, layout, ranks), Checkpointer(model, job.config.output)
     if job.lease:
-        with stopping_on_signal(lambda: setattr(ranks, "stop_asked", True)):
+        with (
+            stopping_on_signal(lambda: setattr(ranks, "stop_asked", True)),
+            sparing_a_core(job.config.model.name in READER_BOUND),
+        ):
             _trainer(job, job.lease, model, feed, checkpointer).run(on_validation)
     started = time.perf_counter()
     best = ranks.from_first(checkpointer.stored.best)

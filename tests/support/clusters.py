@@ -5,6 +5,7 @@ Run as a program, it starts the nodes, prints their addresses and waits to be ki
 
 import json
 import os
+import secrets
 import sys
 import tempfile
 import time
@@ -19,9 +20,11 @@ def ray_cluster(folder):
     """Gives the environment of a client, with the dashboard's address in RAY_API_SERVER_ADDRESS."""
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # else Ray asks metadata addresses
+        Path(home, "ray").mkdir()
         quiet = {"HOME": home, "RAY_TMPDIR": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         quiet |= {
-            "RAY_AUTH_MODE": "disabled",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         command = [sys.executable, "-m", "tests.support.clusters", folder]
@@ -50,6 +53,8 @@ def main(folder):
         head = {"include_dashboard": True, "dashboard_port": port} if node == 0 else {}
         cluster.add_node(
             num_cpus=int(node > 0),
+            include_log_monitor=True,
+            temp_dir=f"{os.environ['HOME']}/{node}",
             dashboard_agent_listen_port=services.free_port(),
             **head,
             **small,

@@ -39,7 +39,7 @@ class Header(NamedTuple):
 
 def find_header(text: Text, written: FileFormat, names: list[str], uri: str) -> Header:
     """The first line, and the separator, that give the most of the wanted names."""
-    if b"\0" in text.head[:64]:
+    if b"\0" in text.head[:64].split(text.newline)[0]:
         raise UserError(f"{uri}, line 1: {NOT_UTF8}. Logs may be CSV, JSON Lines or Parquet.")
     wanted = {loose(name) for name in names}
     best, best_score = Header([], ",", text.start, 0), (-1, 0)
