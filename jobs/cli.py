@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from clickrank.pipeline.errors import Failure
+from clickrank.pipeline.errors import Failure, UserError
 
 FIRST_RANK_HEAD_START_SECONDS = 5
 
@@ -215,9 +215,27 @@ def rollback(config: ConfigPath, overrides: Overrides = None) -> None:
     rollback.main(config, overrides or [])
 
 
-def main() -> None:
+@app.command()
+def keys() -> None:
+    """List every config key, with its default and meaning."""
+    from clickrank.pipeline.config.reference import reference
+
+    print(reference(), end="")
+
+
+def _dispatch() -> None:
     try:
         app(prog_name="clickrank")
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "torchrec", "fbgemm_gpu", "ray"):
+            raise
+        message = f"This command needs {error.name}. Install for training, as the README says."
+        raise UserError(message) from None
+
+
+def main() -> None:
+    try:
+        _dispatch()
     except Failure as error:
         if int(os.getenv("LOCAL_RANK", "0")):
             # All of torchrun's ranks meet most errors. It ends the rest once the first has spoken.

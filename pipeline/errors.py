@@ -16,6 +16,16 @@ class UserError(Failure):
     exit_status = 2
 
 
+class NotFinite(UserError):
+    """Takes what it is that has overflowed."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is no longer finite, so training has stopped and saved no more. "
+            "Lower the learning rates, set train.clip_norm, or transform very large numbers."
+        )
+
+
 class Interrupted(Failure):
     """The job was told to stop, and saved first."""
 

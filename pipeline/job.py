@@ -84,6 +84,10 @@ def for_training(config: Config, restart: bool = False) -> Job:
     job = claimed(job)
     for name in checkpoints.names() if restart else ():
         checkpoints.delete(name)
+    if restart and config.data.prepared is None:
+        for key in set(storage.list_names(folder := fitted_folder(config))) - {job.fitted.key}:
+            if not key.endswith(".json"):
+                storage.delete_folder(storage.join(folder, key))
     return job
 
 

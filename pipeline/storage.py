@@ -113,14 +113,23 @@ def find(uri: str) -> Entry | None:
     return Entry(uri, info.size, info.mtime_ns) if info.is_file else None
 
 
-def list_files(folder: str, recursive: bool = True) -> list[Entry]:
+def _listing(folder: str, recursive: bool) -> list[fs.FileInfo]:
     with reporting("list", folder):
         system, path = locate(folder)
         if not is_remote(folder) and not os.path.isdir(path):
             return []
-        found = system.get_file_info(fs.FileSelector(path, True, recursive))
+        return system.get_file_info(fs.FileSelector(path, True, recursive))
+
+
+def list_names(folder: str) -> list[str]:
+    """Of the files and folders directly in it."""
+    return [info.base_name for info in _listing(folder, recursive=False)]
+
+
+def list_files(folder: str, recursive: bool = True) -> list[Entry]:
     scheme = folder[: folder.index("://") + 3] if is_remote(folder) else ""
-    return [Entry(scheme + info.path, info.size, info.mtime_ns) for info in found if info.is_file]
+    found = (info for info in _listing(folder, recursive) if info.is_file)
+    return [Entry(scheme + info.path, info.size, info.mtime_ns) for info in found]
 
 
 def open_file(uri: str) -> pa.NativeFile:

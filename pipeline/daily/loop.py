@@ -20,7 +20,7 @@ from clickrank.pipeline.data.fitted import fitted_folder
 from clickrank.pipeline.data.manifest import Part, parts_of, prepared_folder
 from clickrank.pipeline.data.prepare import check_found, prepare_files, with_declared_lists
 from clickrank.pipeline.data.split import Rule, Segment
-from clickrank.pipeline.errors import UserError, suggestion
+from clickrank.pipeline.errors import NotFinite, UserError, suggestion
 from clickrank.pipeline.job import Job, as_trained, claimed, with_defaults
 from clickrank.pipeline.lease import Lease
 from clickrank.pipeline.serving.scorer import Scorer
@@ -74,12 +74,17 @@ def _take(
         with Cluster() as cluster:
             job, release, current = _candidate(config, day, releases, cluster, forced)
         output, maps = job.config.output, fitted_folder(job.config)
-        launch(job.config.train, lambda: claimed(job))
-        if current and not forced:
-            held_out, tolerance = job.splits.valid, config.daily.tolerance
-            if reasons := list(gate.objections(current, output, held_out, tolerance)):
-                releases.discard(release.folder, maps, release.fitted)
-                raise Rejected(reasons)
+        try:
+            launch(job.config.train, lambda: claimed(job))
+            reasons = []
+            if current and not forced:
+                held_out, tolerance = job.splits.valid, config.daily.tolerance
+                reasons = list(gate.objections(current, output, held_out, tolerance))
+        except NotFinite as error:
+            reasons = [str(error)]
+        if reasons:
+            releases.discard(release.folder, maps, release.fitted)
+            raise Rejected(reasons)
     except Rejected as rejection:
         verdict.status, verdict.reasons = "rejected", rejection.reasons
         releases.record(day.folder_name, verdict)
@@ -122,7 +127,10 @@ def _candidate(
     carve.check_trainable(train, day.name)
     valid, none = (carve.survey(prepared, held, weighted, cluster) for held in ([latest], []))
     config, chosen = with_defaults(config, train.rows, train.clicks)
-    recent = [*(previous.recent if previous else []), train][-limits.id_days :]
+    earlier_days = previous.recent if previous else []
+    # The output may have been moved since they were recorded.
+    recent = [split.model_copy(update={"folder": prepared}) for split in earlier_days]
+    recent = [*recent, train][-limits.id_days :]
     if previous and current:
         fitted = refit(current.bundle.fitted, recent, fitted_folder(config), cluster)
         profiles = [*previous.profiles, profile][-limits.baseline_days :]

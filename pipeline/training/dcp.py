@@ -33,25 +33,13 @@ from torch.futures import Future
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoint_index import Checkpoint, Checkpoints, Chunk, StoredTensor
-from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.errors import Failure, NotFinite, UserError
 from clickrank.pipeline.training.state import Box, State, in_runs
 
 CHUNK_VALUES = 4 << 20
 FILE_BYTES = 64 << 20
 
 Commit = Callable[[dict[str, StoredTensor]], None]
-
-
-class NotFinite(UserError):
-    def __init__(self, what: str = "The loss") -> None:
-        super().__init__(what)
-        self.what = what
-
-    def __str__(self) -> str:
-        return (
-            f"{self.what} is no longer finite, so training has stopped and nothing more is saved. "
-            "Lower the learning rates, set train.clip_norm, or transform very large numbers."
-        )
 
 
 def save(state: State, checkpoints: Checkpoints, name: str, commit: Commit, group: Any) -> None:

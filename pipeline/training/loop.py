@@ -11,12 +11,11 @@ import torch
 from clickrank.pipeline import progress
 from clickrank.pipeline.checkpoint_index import Trained, Validation
 from clickrank.pipeline.data.split import Split
-from clickrank.pipeline.errors import Interrupted
+from clickrank.pipeline.errors import Interrupted, NotFinite
 from clickrank.pipeline.evaluation.live import Scalars
 from clickrank.pipeline.lease import Lease
 from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.checkpointer import Checkpointer
-from clickrank.pipeline.training.dcp import NotFinite
 from clickrank.pipeline.training.feed import Feed
 from clickrank.pipeline.training.model import Model
 from clickrank.pipeline.training.optimizers import schedule

@@ -10,8 +10,8 @@ import torch
 from clickrank.pipeline import progress
 from clickrank.pipeline.data.reader import Reader
 from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.errors import NotFinite
 from clickrank.pipeline.evaluation.tally import Tally
-from clickrank.pipeline.training.dcp import NotFinite
 from clickrank.pipeline.training.feed import Feed
 from clickrank.pipeline.training.model import Model
 

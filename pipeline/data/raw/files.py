@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from glob import has_magic
 from itertools import takewhile
 from typing import NamedTuple
@@ -72,8 +73,7 @@ def search(source: str, skip: str | None = None) -> list[storage.Entry]:
         root = source  # a folder with brackets in its name
     else:
         pattern = re.compile(glob_translate(source).removesuffix(r"\Z") + "(/|$)")
-        listed = storage.list_files(root or "/")
-        found = listed if root == source else [e for e in listed if pattern.match(e.uri)]
+        found = [e for e in _candidates(root, source) if root == source or pattern.match(e.uri)]
     inside = skip + "/" if skip and not root.startswith(skip + "/") else None
     return sorted(
         (
@@ -84,6 +84,17 @@ def search(source: str, skip: str | None = None) -> list[storage.Entry]:
         ),
         key=lambda entry: natural_order(entry.uri),
     )
+
+
+def _candidates(root: str, source: str) -> list[storage.Entry]:
+    """Enters only the folders that the first wildcard matches: the rest may be a whole lake."""
+    step = source[len(root) + 1 :].partition("/")[0]
+    if step in ("", "**"):
+        return storage.list_files(root)
+    entries = storage.list_files(root or "/", recursive=False)
+    folders = set(storage.list_names(root or "/")) - {storage.name_of(e.uri) for e in entries}
+    matched = (name for name in folders if fnmatchcase(name, step))
+    return entries + [e for name in matched for e in storage.list_files(storage.join(root, name))]
 
 
 def fixed_root(source: str) -> str:
