@@ -36,6 +36,11 @@ def preprocessing():
         for title, rows, measure in [
             *(("**clickrank**", rows, ours) for rows in (2_000_000, 10_000_000, 20_000_000)),
             ("Ray Data", 10_000_000, lambda rows: other("ray_data", rows)),
+            (
+                "Ray Data, with 16 MB read blocks",
+                10_000_000,
+                lambda rows: other("ray_data_tuned", rows),
+            ),
             ("TorchRec's `tsv_to_npys`", 1_000_000, lambda rows: other("torchrec_npy", rows)),
             ("FuxiCTR", 1_000_000, fuxictr),
             (
@@ -94,14 +99,17 @@ def reader():
                 rate(done.result["rate"]),
             )
         done = peer("petastorm", "petastorm_reader", config.with_suffix("") / "prepared")
-        table.add("Petastorm: row groups of hashes", str(cores), rate(done.result["rate"]))
+        table.add("Petastorm: shuffled batches of hashes", str(cores), rate(done.result["batches"]))
+        table.add(
+            "Petastorm: whole row groups, unshuffled", str(cores), rate(done.result["row_groups"])
+        )
 
 
 def _time_reader(path, cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
     from clickrank.pipeline.config import load_config
     from clickrank.pipeline.data.reader import Reader
-    from clickrank.pipeline.training.ranks import keep_freed_memory
+    from clickrank.pipeline.memory import keep_freed_memory
     from tests.support.data import job_of, lookup_of
 
     keep_freed_memory()

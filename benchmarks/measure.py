@@ -90,4 +90,4 @@ class Table:
         if error is None:
             text = "".join(f"| {' | '.join(cells)} |\n" for cells in self._lines)
             pattern = rf"(?s)(?<=<!-- {self._name} -->\n).*?(?=<!-- end -->)"
-            DOC.write_text(re.sub(pattern, lambda _: text, DOC.read_text()))
+            DOC.write_text(re.sub(pattern, lambda _: text, DOC.read_text(), count=1))

@@ -55,8 +55,8 @@ def distinct_ids(name, millions):
 def many_ids():
     done = run(*CLICKRANK, "preprocess", distinct_ids("ids", 100))
     assert "100,000,000 of 100,000,000" in done.output
-    with Table("many_ids", "distinct ids", "seconds", "peak GB, all processes") as table:
-        table.add("100M", f"{done.seconds:.0f}", f"{done.peak_gb:.1f}")
+    with Table("many_ids", "distinct ids", "peak GB, all processes") as table:
+        table.add("100M", f"{done.peak_gb:.1f}")
     shutil.rmtree(workload.WORK / "ids")
 
 
@@ -71,7 +71,7 @@ def huge_tables():
         features=features,
         model={"name": "fm", "embedding_dim": 63},
     )
-    header = ["ranks", "seconds", "a rank's share, GB", "largest rank's peak, GB"]
+    header = ["ranks", "a rank's share, GB", "largest rank's peak, GB"]
     with (
         tempfile.TemporaryDirectory(dir=workload.WORK) as folder,
         SeaweedFS(folder) as s3,
@@ -89,7 +89,6 @@ def huge_tables():
             assert bool(re.search("Continuing from step", done.output)) == (ranks == 3)
             table.add(
                 str(ranks),
-                f"{done.seconds:.0f}",
                 f"{TABLE_GB / ranks:.1f}",
                 f"{done.largest_gb:.1f}",
             )

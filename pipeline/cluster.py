@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.memory import keep_freed_memory
 
 Result = TypeVar("Result")
 
@@ -45,6 +46,7 @@ class Cluster:
         self.home: str | None = None
 
     def __enter__(self) -> Self:
+        keep_freed_memory()
         if target := address():
             _check_reachable(target)
         return self
@@ -112,6 +114,7 @@ class Cluster:
 def call_at_home(home: str | None, function: Callable[..., Result], *args: Any) -> Result:
     if home:
         os.environ["HOME"] = home  # where the user's credentials are
+    keep_freed_memory()
     return function(*args)
 
 

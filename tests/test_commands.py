@@ -150,7 +150,8 @@ import os, sys
 def spy(event, args):
     if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
         target = args[0] if event == "socket.getaddrinfo" else args[1]
-        host = target[0] if isinstance(target, tuple) else target if event.endswith("info") else None
+        named = target if event.endswith("info") else None
+        host = target[0] if isinstance(target, tuple) else named
         if host not in (None, "", "localhost", "127.0.0.1", "::1"):
             with open(os.environ["SPY"], "a") as log:
                 print(event, host, file=log)

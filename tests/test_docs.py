@@ -40,8 +40,14 @@ def test_the_python_example_runs_as_a_plain_script_on_two_ranks(tmp_path):
     synthetic_log(3000).write_csv(tmp_path / "log.csv")
     (example,) = blocks("docs/serving.md", "python")
     example = example.replace('"train.epochs": 2', '"train.epochs": 2, "train.workers": 2')
-    (tmp_path / "example.py").write_text(example + "print(len(probabilities), len(best), len(vector))")
-    assert cli("example.py", command=[sys.executable], cwd=tmp_path).stdout.split() == ["3000", "1", "16"]
+    (tmp_path / "example.py").write_text(
+        example + "print(len(probabilities), len(best), len(vector))"
+    )
+    assert cli("example.py", command=[sys.executable], cwd=tmp_path).stdout.split() == [
+        "3000",
+        "1",
+        "16",
+    ]
 
 
 def test_the_head_in_the_docs_trains_from_the_working_folder(log, tmp_path, monkeypatch):
@@ -57,7 +63,9 @@ def test_the_hash_vectors():
     assert encode("id", [text for text, _ in vectors])[0] == [int(value) for _, value in vectors]
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("jobs/configs/frappe_*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted(ROOT.glob("jobs/configs/frappe_*")), ids=lambda path: path.stem
+)
 def test_the_frappe_recipes_are_valid(recipe):
     assert recipe.stem == f"frappe_{load_config(str(recipe)).model.name}"
 
@@ -65,11 +73,16 @@ def test_the_frappe_recipes_are_valid(recipe):
 def test_the_criteo_recipes_run_on_a_sample(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = (shared / "data/criteo-terabyte/day_0_head.tsv").read_bytes().splitlines(keepends=True)
-    for name, part in {"criteo/train.txt": lines, **{f"criteo_1tb/day_{d}": lines[d::24] for d in range(24)}}.items():
+    for name, part in {
+        "criteo/train.txt": lines,
+        **{f"criteo_1tb/day_{d}": lines[d::24] for d in range(24)},
+    }.items():
         (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"".join(part))
     for name, test_rows in (("criteo_kaggle", 1000), ("criteo_1tb", 416)):
-        config = load_config(str(ROOT / f"jobs/configs/{name}.yaml"), ["train.epochs=1", "train.batch_size=1024"])
+        config = load_config(
+            str(ROOT / f"jobs/configs/{name}.yaml"), ["train.epochs=1", "train.batch_size=1024"]
+        )
         assert train(config)["test"]["rows"] == pytest.approx(test_rows, abs=2)
 
 
@@ -78,6 +91,8 @@ def test_the_avazu_recipe_reads_its_layout(tmp_path):
     columns = {feature.source: row % 7 for feature in load_config(recipe).features.sparse}
     hours = 14102100 + row // 240 * 100 + row // 10 % 24
     pl.select(id=row, click=row % 2, **columns | {"hour": hours}).write_csv(tmp_path / "train.csv")
-    job = job_of(load_config(recipe, [f"data.train={tmp_path / 'train.csv'}", f"output={tmp_path / 'out'}"]))
+    job = job_of(
+        load_config(recipe, [f"data.train={tmp_path / 'train.csv'}", f"output={tmp_path / 'out'}"])
+    )
     assert (job.fitted.tables["hour"].distinct, job.fitted.tables["weekday"].distinct) == (24, 7)
     assert job.splits.test.rows == 240

@@ -73,12 +73,12 @@ def test_the_cap_keeps_the_most_frequent_and_hashing_needs_no_map(tmp_path):
 def test_the_map_finds_exactly_its_keys(keys, data):
     keys = np.array(sorted(keys), np.uint64)
     entries = np.zeros(len(keys[::2]), id_map.SLOT)
-    entries["key"], entries["row"] = keys[::2], np.arange(len(entries))
+    entries["key"], entries["row"] = keys[::2], 1 + np.arange(len(entries))
     homes, runs = data.draw(st.integers(1, 50)), data.draw(st.integers(1, 4))
     slots = np.concatenate(list(id_map.slots_of(iter(np.array_split(entries, runs)), homes)))
-    table = id_map.TableMap.model_construct(first_slot=0, homes=homes)
+    table = id_map.TableMap.model_construct(first_slot=0, homes=homes, shared_rows=1)
     assert own_rows(keys, table, slots).tolist() == [
-        -1 if i % 2 else i // 2 for i in range(len(keys))
+        -1 if i % 2 else 1 + i // 2 for i in range(len(keys))
     ]
 
 

@@ -158,7 +158,8 @@ def test_scores_keep_their_keys_and_a_bad_row_shifts_nothing(exported, tmp_path,
     found = found.with_columns(pl.col("probability").cast(float))
     assert found.drop_nulls()["key"].equals(pl.concat([expected[:7], expected[8:]])["key"])
     np.testing.assert_allclose(found["probability"][8:], expected["probability"][8:], atol=1e-6)
-    on_ray = "from clickrank.pipeline.serving import predict as p; p.WORTH_RAY_BYTES = 0; p.PIECE_BYTES = 4000"
+    on_ray = "from clickrank.pipeline.serving import predict as p"
+    on_ray += "; p.WORTH_RAY_BYTES = 0; p.PIECE_BYTES = 4000"
     on_ray += "; from clickrank.jobs.cli import main; main()"
     arguments = [
         "predict",
@@ -198,7 +199,8 @@ def test_kept_parquet_columns_keep_their_types_and_an_empty_log_is_no_error(expo
 
 def test_scoring_imports_no_torch_or_ray_and_starts_nothing(exported, tmp_path):
     folder = exported("deepfm")
-    script = "import sys; sys.modules.update(torch=None, torchrec=None, ray=None); from clickrank.jobs.cli import main; main()"
+    script = "import sys; sys.modules.update(torch=None, torchrec=None, ray=None)"
+    script += "; from clickrank.jobs.cli import main; main()"
     done = cli(
         "predict",
         folder / "bundle",

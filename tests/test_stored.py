@@ -12,8 +12,12 @@ import clickrank
 from clickrank.jobs import inspect
 
 
-@pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("stored/*")), ids=lambda path: path.name)
-def test_a_stored_run_and_bundle_give_their_scores_and_train_on(stored, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).parent.glob("stored/*")), ids=lambda path: path.name
+)
+def test_a_stored_run_and_bundle_give_their_scores_and_train_on(
+    stored, tmp_path, monkeypatch, capsys
+):
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     rows, expected = pl.read_csv("log.csv"), json.loads(Path("expected.json").read_text())

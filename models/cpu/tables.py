@@ -80,7 +80,8 @@ class FusedTables:
                 np.array(tasks),
                 *(s[:threads] for s in self._scratch),
             ),
-            *np.float32([self._module.get_learning_rate(), self._module.optimizer_args.eps]),
+            np.float32(self._module.get_learning_rate()),
+            np.float32(self._module.optimizer_args.eps),
         )
 
 
@@ -194,11 +195,11 @@ def _kernels(width: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
                         prefetch(values, coming + 16 * line)
                         prefetch(sums, coming + 16 * line)
                     for lane in range(0, width, lanes):
-                        at = first + np.int64(rows[entry]) * width + lane
+                        cell = first + np.int64(rows[entry]) * width + lane
                         g = load(summed, entry * width + lane, lanes)
-                        squares = add(load(sums, at, lanes), mul(g, g))
-                        store(sums, at, squares)
+                        squares = add(load(sums, cell, lanes), mul(g, g))
+                        store(sums, cell, squares)
                         step = div(mul(g, rate), add(sqrt(squares), eps))
-                        store(values, at, sub(load(values, at, lanes), step))
+                        store(values, cell, sub(load(values, cell, lanes), step))
 
     return simd.parallel(pool), simd.parallel(update)

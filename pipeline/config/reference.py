@@ -45,4 +45,6 @@ def _choices(annotation: Any) -> list[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`".replace('"', "")
+    return (
+        "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`".replace('"', "")
+    )

@@ -35,20 +35,26 @@ class Counts:
         cluster.expect(ids)
         ranges = int(np.clip(-(-ids // IDS_A_RANGE), 2, MOST_RANGES))
         shared = cluster.share(fields)
+        tables = list(dict.fromkeys(field.table for field in fields.ids))
         pieces = [
             cluster.submit(_count, shared, blocks, ranges, results=ranges)
             for split in splits
             for blocks in split.tasks()
         ]
         merged = [
-            cluster.submit(_merge_range, *(piece[index] for piece in pieces), results=2)
+            cluster.submit(
+                _merge_range, *(piece[index] for piece in pieces), results=1 + len(tables)
+            )
             for index in range(ranges)
         ]
         del pieces  # lets Ray free them as soon as they are merged
-        self._ranges: list[Any] = [counted for counted, _ in merged]
+        # An object for each table, so that taking one table does not fetch all the others.
+        self._ranges = {
+            name: [results[i] for results in merged] for i, name in enumerate(tables, 1)
+        }
         self._spectra = []
         with progress.bar("Counting ids", ranges) as update:
-            for _, spectrum in merged:
+            for spectrum, *_ in merged:
                 self._spectra.append(cluster.get(spectrum))
                 update(len(self._spectra))
 
@@ -57,7 +63,7 @@ class Counts:
         return merge([spectrum[table] for spectrum in self._spectra])
 
     def ranges(self, table: str) -> Iterator[Counted]:
-        return (self._cluster.get(handle)[table] for handle in self._ranges)
+        return (self._cluster.get(handle) for handle in self._ranges[table])
 
 
 def merge(many: Sequence[Counted]) -> Counted:
@@ -74,7 +80,7 @@ def _count(fields: Fields, blocks: list[Block], ranges: int) -> list[dict[str, C
     held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.ids}
     counted: dict[str, list[Counted]] = {table: [] for table in held}
     held_ids = 0
-    for left, table in enumerate(read_blocks(blocks, fields.columns), 1 - len(blocks)):
+    for left, table in enumerate(read_blocks(blocks, fields.id_columns), 1 - len(blocks)):
         for field, bags in zip(fields.ids, fields.bags(table), strict=True):
             held[field.table].append(bags.hashes)
             held_ids += len(bags.hashes)
@@ -95,7 +101,8 @@ def _count(fields: Fields, blocks: list[Block], ranges: int) -> list[dict[str, C
     return by_range
 
 
-def _merge_range(*pieces: dict[str, Counted]) -> tuple[dict[str, Counted], dict[str, Counted]]:
+def _merge_range(*pieces: dict[str, Counted]) -> list[Any]:
+    """Every table's spectrum, and then each table's counts."""
     merged = {name: merge([piece[name] for piece in pieces]) for name in pieces[0]}
     spectra = {n: Counted(*np.unique(c.counts, return_counts=True)) for n, c in merged.items()}
-    return merged, spectra
+    return [spectra, *merged.values()]

@@ -68,6 +68,18 @@ class Fields(BaseModel):
         return [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
 
     @cached_property
+    def id_columns(self) -> list[str]:
+        """Those of `columns` that `bags` needs."""
+        plain = {column_of(f).name for f in self.features.dense}
+        plain -= {column_of(f).name for f in self._bucketed}
+        return [name for name in self.columns if name not in plain]
+
+    @cached_property
+    def _bucketed(self) -> list[DenseFeature]:
+        factors = {name for cross in self.features.crosses for name in cross.of}
+        return [f for f in self.features.dense if f.bucketed or f.name in factors]
+
+    @cached_property
     def number_names(self) -> list[str]:
         """The feature behind each column of `numbers`: the values, then the missing flags."""
         valued = [(feature.name, scaling) for feature, scaling in self._valued]
@@ -112,10 +124,9 @@ class Fields(BaseModel):
     def named_bags(self, table: pa.Table) -> dict[str, Bags]:
         """Also those of numbers that are only bucketed to be crossed."""
         names, features = self._column_names, self.features
-        factors = {name for cross in features.crosses for name in cross.of}
         made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
-            if feature.bucketed or feature.name in factors:
+            if any(feature is other for other in self._bucketed):
                 codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
                 made[feature.name] = Bags(code_hashes(codes))
         for cross in features.crosses:

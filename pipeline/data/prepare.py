@@ -203,14 +203,10 @@ def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
     block_rows = int(np.clip(BLOCK_BYTES * len(table) // size, 64, BLOCK_ROWS))
     sink = pa.BufferOutputStream()
     # Dictionaries shrink ids as much as zstd does, and are three times as fast to read.
-    pq.write_table(
-        table,
-        sink,
-        block_rows,
-        compression="none",
-        write_statistics=False,
-        write_page_checksum=True,
-    )
+    repetitive = [c for c in table.column_names if not c.startswith(("number_", "time", "date_"))]
+    repetitive += [f"{name}.list.element" for name in repetitive]
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(table, sink, block_rows, use_dictionary=repetitive, **options)
     name = f"{xxhash.xxh3_128_hexdigest(stored := sink.getvalue())}.parquet"
     storage.write(storage.join(folder, name), [stored])
     return Part(name=name, rows=len(table), block_rows=block_rows, content=content.hexdigest())

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.features import DenseFeature
+from clickrank.pipeline.data.cells.numbers import LARGEST
 from clickrank.pipeline.data.encoder import column_of
 from clickrank.pipeline.data.split import Block, Split, read_blocks
 
@@ -70,10 +71,11 @@ def _measure(
         numbers = raw_numbers(table, columns)
         sample.append(numbers[:, block.key % step :: step].copy())
         present = ~np.isnan(numbers)
-        values = np.where(present, compress(numbers, features), 0).astype(float)
-        count = present.sum(axis=1)
-        mean = values.sum(axis=1) / count.clip(1)
-        deviations = (values - mean[:, None]) * present
+        values = np.fmax(compress(numbers, features), -LARGEST) * present
+        count = np.count_nonzero(present, axis=1)
+        mean = values.sum(axis=1, dtype=float) / count.clip(1)
+        deviations = values - mean[:, None]
+        deviations *= present
         moments.append((count, mean, np.einsum("ij,ij->i", deviations, deviations)))
     return np.array(moments), np.concatenate(sample, axis=1)
 

@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from importlib.util import find_spec
 
@@ -13,18 +15,19 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from clickrank.pipeline import progress, storage
-from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster
+from clickrank.pipeline.cluster import Cluster, cores
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.data.pieces import Encoded, Scan, work_in
 from clickrank.pipeline.data.raw import RawFile
 from clickrank.pipeline.data.raw.chunks import PIECE_BYTES
-from clickrank.pipeline.data.reader import prefetched
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation.tally import sigmoid
 from clickrank.pipeline.serving.bundle import Bundle
 from clickrank.pipeline.serving.scorer import Scorer
 
 PROBABILITY = "probability"
+WORTH_RAY_BYTES = 1 << 30
+"""Higher than for preprocessing, since threads can share the head's work."""
 ROW_GROUP_ROWS = 1 << 18
 BAD_ROWS_SHOWN = 20
 
@@ -93,7 +96,10 @@ def predict(
                 PIECE_BYTES,
             )
         else:
-            job, piece_bytes = partial(_score_here, Scorer(folder, bundle), keep, sink), 1 << 62
+            job, piece_bytes = (
+                partial(_score_here, Scorer(folder, bundle, threads=1), keep, sink),
+                1 << 62,
+            )
         scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes)
         bad, absent = 0, None
         for file, tables, outcome in scan.run(files, cluster, "Scoring"):
@@ -131,8 +137,15 @@ def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
 def _score_here(
     scorer: Scorer, keep: list[str], sink: _Sink, chunks: Iterator[Encoded]
 ) -> list[pa.Table]:
-    for encoded in prefetched(chunks, depth=2):
-        sink.add(_scored(scorer, keep, encoded))
+    """This thread reads and encodes, while others score."""
+    waiting: deque[Future[pa.Table]] = deque()
+    with ThreadPoolExecutor(cores()) as pool:
+        for encoded in chunks:
+            waiting.append(pool.submit(_scored, scorer, keep, encoded))
+            if len(waiting) > cores():
+                sink.add(waiting.popleft().result())
+        for scored in waiting:
+            sink.add(scored.result())
     return []
 
 

@@ -2,17 +2,14 @@
 
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from itertools import islice
-from pathlib import Path
-
-import psutil
 
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.checkpoint_index import Checkpoint, Checkpoints, StoredTensor, Trained
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.lease import Lease
+from clickrank.pipeline.memory import free_memory
 from clickrank.pipeline.training import dcp
 from clickrank.pipeline.training.model import Model
 from clickrank.pipeline.training.state import Box, State
@@ -116,14 +113,3 @@ class Checkpointer:
             # One that is further on may be a later job's, still being written.
             if name not in kept and name[:10] <= newest[:10]:
                 self.stored.delete(name)
-
-
-def free_memory() -> int:
-    """In a container, the host's figure can be far above what the kernel will allow."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        limit, used = (
-            int(Path(f"/sys/fs/cgroup/memory.{n}").read_text()) for n in ("max", "current")
-        )
-        free = min(free, limit - used)
-    return free

@@ -1,7 +1,5 @@
 """This process's place among the ranks, and the few collectives that are not TorchRec's."""
 
-import ctypes
-import platform
 import signal
 import socket
 import threading
@@ -18,10 +16,10 @@ import torch.distributed as dist
 from clickrank.pipeline import progress
 from clickrank.pipeline.config.train import TrainSettings
 from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.memory import keep_freed_memory
 
 Value = TypeVar("Value")
 LONG_WAIT = timedelta(days=7)
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def device_type(settings: TrainSettings) -> str:
@@ -164,11 +162,3 @@ def _peer_failures() -> Iterator[None]:
             message = f"Another rank has died or is stuck ({reason}). Rerun to continue."
             raise LostRank(message) from error
         raise
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each freed activation back to the kernel, and faults it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 256 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)

@@ -29,25 +29,34 @@ def as_text(cells: pl.Series, context: Context) -> pl.Series:
     return cells.cast(pl.String)
 
 
-def canonical(text: pl.Series, context: Context) -> pl.Series:
-    """The text that is hashed. The rare mending is skipped where no cell needs it."""
-    text = text.fill_null("")
+def tidied(text: pl.Series) -> pl.Series:
+    """The rare mending is skipped where no cell needs it."""
     if (text.str.starts_with(" ") | text.str.ends_with(" ")).any():
         text = text.str.strip_chars(" ")
     if text.str.ends_with(".0").any():  # pandas writes integers so once one is missing
         text = text.str.replace(r"^(-?[0-9]+)\.0$", "$1")
-    missing = text.is_in(MISSING_IDS + context.written.missing)
-    return text.set(missing, "") if missing.any() else text
+    return text
+
+
+def canonical(text: pl.Series, context: Context) -> pl.Series:
+    """The text that is hashed."""
+    text = tidied(text).fill_null("")
+    return text.set(text.is_in(MISSING_IDS + context.written.missing), "")
 
 
 @cache
 def _hash() -> pl.Expr:
-    return polars_hash.col("id").nchash.xxh3_64()
+    return polars_hash.col("id").nchash.xxh3_64().fill_null(pl.lit(MISSING % 2**64, pl.UInt64))
 
 
 def hash_text(text: pl.Series, context: Context) -> np.ndarray:
-    hashes = canonical(text, context).to_frame("id").select(_hash())
-    return hashes.to_series().to_numpy().view(np.int64)
+    """As of `canonical(text)`, but missing ids are quicker to find by their hashes."""
+    hashes = tidied(text).to_frame("id").select(_hash())
+    values = hashes.to_series().to_numpy().view(np.int64)
+    spellings = MISSING_IDS + context.written.missing
+    known = pl.Series([xxhash.xxh3_64_intdigest(s.encode()) for s in spellings], dtype=pl.UInt64)
+    missing = hashes.to_series().is_in(known.implode())
+    return np.where(missing.to_numpy(), MISSING, values) if missing.any() else values
 
 
 def hash_ids(columns: Sequence[pl.Series], context: Context) -> np.ndarray:

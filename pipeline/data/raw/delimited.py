@@ -117,7 +117,7 @@ class _Parser(NamedTuple):
         return (int(ends[0]), int(ends[-1])) if len(ends) else (0, 0)
 
     def parse(self, buffer: bytes, block_bytes: int) -> pl.DataFrame:
-        if not buffer.strip(b"\r\n"):
+        if not buffer or (buffer.isspace() and not buffer.strip(b"\r\n")):
             return empty_frame(list(self.positions))
         used = sorted({str(position) for position in self.positions.values()}) or ["0"]
         table = pyarrow.csv.read_csv(
@@ -136,7 +136,7 @@ class _Parser(NamedTuple):
                 include_columns=used, column_types=dict.fromkeys(used, pa.string())
             ),
         )
-        frame = pl.DataFrame(table)
+        frame = pl.DataFrame(pl.from_arrow(table, rechunk=False))
         named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
         return pl.DataFrame(named or frame)
 
@@ -150,7 +150,7 @@ class _Records:
 
     def chunk(self, span: tuple[int, int]) -> Chunk:
         parser, buffer = self._parser, self._buffer
-        lines = buffer.count(parser.text.newline)
+        lines = int(np.count_nonzero(np.frombuffer(buffer, np.uint8) == ord(parser.text.newline)))
         problems: dict[int, str] = {}
         try:
             frame = parser.parse(buffer, ARROW_BLOCK_BYTES)
