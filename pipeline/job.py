@@ -101,6 +101,9 @@ def for_evaluation(config: Config) -> Job:
     """The stored model, on the config's validation and test rows."""
     trained = Checkpoints(config.output).latest().trained
     free = {key: value for key, value in flatten(config.model_dump()) if _matches(key, MAY_CHANGE)}
+    for key in ("data.valid", "data.test"):
+        if free[key] is None:  # they may have been named on the command line
+            del free[key]
     config = changed(trained.config, free)
     logs, folder = find_logs(config), fitted_folder(config)
     with Cluster() as cluster:

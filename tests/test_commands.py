@@ -92,6 +92,14 @@ def test_column_names_stay_text_in_yaml(tmp_path):
     ]
 
 
+def test_overrides_reach_keys_that_have_dots_of_their_own(tmp_path):
+    (tmp_path / "run.yaml").write_text(MINIMAL)
+    overrides = ["sweep.space.model.embedding_dim=[8,16]", "sharding.tables.user.id=row_wise"]
+    config = load_config(str(tmp_path / "run.yaml"), overrides)
+    assert config.sweep.space == {"model.embedding_dim": [8, 16]}
+    assert config.sharding.tables == {"user.id": "row_wise"}
+
+
 def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

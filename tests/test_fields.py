@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clickrank.pipeline.data import counts, id_map, kernels
-from clickrank.pipeline.data.lookup import own_rows, pair_row
+from clickrank.pipeline.data.lookup import own_rows
+from clickrank.pipeline.data.pairs import pair_row
 from clickrank.pipeline.data.reader import Reader
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.training.assembly import lay_out
@@ -91,7 +92,7 @@ def test_counts_are_exact_over_many_tasks_and_ranges(tmp_path):
             small(
                 tmp_path / "*.csv",
                 tmp_path / "out",
-                data__valid=str(tmp_path / "0.csv"),
+                data__split={"valid": 0.0, "test": 0.0},
                 features__min_count=1,
             )
         )
@@ -220,6 +221,13 @@ def test_carved_splits_share_no_row_and_nothing_is_fitted_on_them(by, log, tmp_p
     assert (len(valid), len(test)) == pytest.approx((600, 150), abs=3)
     assert (max(train) < min(valid) and max(valid) < min(test)) == (by == "time")
     assert job.fitted.tables["moment"].distinct == len(train)
+
+
+def test_held_out_files_that_the_training_glob_matches_are_not_trained_on(tmp_path):
+    for day in range(3):
+        make_log(100, seed=day).write_csv(tmp_path / f"{day}.csv")
+    config = small(tmp_path / "*.csv", tmp_path / "out", data__valid=tmp_path / "2.csv")
+    assert job_of(config).splits.train.rows == 200
 
 
 def test_downsampling_keeps_every_click_and_only_touches_training_rows(log, tmp_path):

@@ -126,7 +126,8 @@ def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _assign(settings: Any, dotted: str, value: Any) -> None:
-    keys = dotted.split(".")
+    # The keys of these two mappings have dots of their own.
+    keys = dotted.split(".", 2 if dotted.startswith(("sweep.space.", "sharding.tables.")) else -1)
     for depth, key in enumerate(keys):
         place: Any = key
         if isinstance(settings, list) and key.isdigit() and int(key) < len(settings):

@@ -1,14 +1,14 @@
 """Rows of hashes to the arrays that a model takes. The reader and the scorer both end here."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from clickrank.models.layout import Layout
-from clickrank.pipeline.data.fields import combine
 from clickrank.pipeline.data.fitted import Fitted
 from clickrank.pipeline.data.id_map import TableMap, home_of, shared_row_of
-from clickrank.pipeline.data.kernels import ONE, helper, kernel
+from clickrank.pipeline.data.kernels import ONE, kernel
+from clickrank.pipeline.data.pairs import Pairer
 from clickrank.pipeline.data.rows import LABEL, NO_WEIGHTS, NUMBERS, WEIGHT, Rows, regroup
 
 SMALLEST_SQUARE = np.float32(1e-12)
@@ -37,17 +37,15 @@ class Lookup:
         self._maps = np.array([_search_terms(table) for table in maps], np.uint64).reshape(-1, 3)
         self._shared_counts = np.array([table.shared_count for table in maps], np.float32)
         self._singles = not any(f.multi_valued or f.weights for f in self.fields.features.sparse)
-        self._pairs = np.array(layout.pairs.fields if layout.pairs else [], np.int64).reshape(-1, 2)
+        self._pairer = Pairer(layout.pairs, self._singles) if layout.pairs else None
 
     def __call__(self, rows: Rows, size: int | None = None) -> Arrays:
-        size, pairs = size or rows.count, self._layout.pairs
+        size, pairs = size or rows.count, self._pairer
         fields = rows.lengths.shape[1]
         lengths = np.zeros((fields + bool(pairs), size), np.int32)
         lengths[:fields, : rows.count] = rows.lengths.T
-        if pairs and self._singles:
-            lengths[-1, : rows.count] = min(len(self._pairs), pairs.most)
-        elif pairs:
-            _count_pairs(rows.lengths, self._pairs, pairs.most, lengths[-1])
+        if pairs:
+            pairs.count(rows, lengths[-1])
         plain = len(rows.hashes)
         ids = np.empty(plain + (lengths[-1].sum() if pairs else 0), np.int32)
         weights = np.empty(len(ids), np.float32) if self._layout.weighted else NO_WEIGHTS
@@ -65,14 +63,7 @@ class Lookup:
         else:
             _bag_rarities(rarities, lengths[:fields].ravel(), weights, rarity.ravel())
         if pairs:
-            made = (
-                self._singles,
-                np.zeros(fields + 1, np.int64),
-                lengths[-1],
-                ids[plain:],
-                weights[plain:],
-            )
-            _pair_up(rows.hashes, rows.lengths, rows.weights, self._pairs, pairs.rows, *made)
+            pairs.form(rows, lengths[-1], ids[plain:], weights[plain:])
         floats = rows.floats
         if size > rows.count:
             floats = np.pad(floats, ((0, size - rows.count), (0, 0)))
@@ -96,7 +87,15 @@ def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarr
     """Each hash's own row, or -1."""
     rows, rarities = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.float32)
     bounds, terms = np.array([0, len(hashes)]), np.array([_search_terms(table)], np.uint64)
-    _search(hashes.copy(), bounds, slots, terms, np.ones(1, np.float32), rows, rarities)
+    _search(
+        np.require(hashes, requirements="CW"),
+        bounds,
+        slots,
+        terms,
+        np.ones(1, np.float32),
+        rows,
+        rarities,
+    )
     return np.where(rows >= table.shared_rows, rows, np.int32(-1))
 
 
@@ -146,56 +145,3 @@ def _bag_rarities(
             squares += weights[at] * weights[at] if len(weights) else np.float32(1)
             at += 1
         pooled[bag] = total / squares if squares > SMALLEST_SQUARE else np.float32(0)
-
-
-@helper
-def pair_row(left: int, right: int, first: Any, second: Any, table_rows: int) -> Any:
-    """Salted with the fields, so that equal values in different fields make different pairs."""
-    salt = np.uint64(left << 48 | right << 32)
-    return shared_row_of(combine(first ^ salt, second), np.uint64(table_rows))
-
-
-@kernel
-def _count_pairs(lengths: np.ndarray, pairs: np.ndarray, most: int, counts: np.ndarray) -> None:
-    for row in range(len(lengths)):
-        count = 0
-        for pair in range(len(pairs)):
-            count += np.int64(lengths[row, pairs[pair, 0]]) * lengths[row, pairs[pair, 1]]
-        counts[row] = min(count, most)
-
-
-@kernel
-def _pair_up(
-    hashes: np.ndarray,
-    lengths: np.ndarray,
-    given: np.ndarray,
-    pairs: np.ndarray,
-    table_rows: int,
-    singles: bool,
-    bounds: np.ndarray,
-    counts: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    out = 0
-    for row in range(len(lengths)):
-        bounds[0] = bounds[-1]
-        for field in range(lengths.shape[1]):
-            bounds[field + 1] = bounds[field] + lengths[row, field]
-        stop = out + counts[row]
-        if singles:
-            own, made = hashes[bounds[0] :], ids[out:stop]
-            for pair in range(len(made)):
-                left, right = pairs[pair, 0], pairs[pair, 1]
-                first, second = own[np.uint64(left)], own[np.uint64(right)]
-                made[pair] = pair_row(left, right, first, second, table_rows)
-            out = stop
-            continue
-        for pair in range(len(pairs)):
-            left, right = pairs[pair, 0], pairs[pair, 1]
-            for i in range(bounds[left], bounds[left + 1]):
-                for j in range(bounds[right], min(bounds[right + 1], bounds[right] + stop - out)):
-                    ids[out] = pair_row(left, right, hashes[i], hashes[j], table_rows)
-                    if len(weights):
-                        weights[out] = given[i] * given[j]
-                    out += 1

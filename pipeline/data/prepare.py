@@ -40,11 +40,18 @@ JOURNAL_EVERY_SECONDS = 30
 
 
 def find_logs(config: Config) -> dict[SplitName, list[RawFile]]:
-    return {
+    logs = {
         split: find_files(sources, f"data.{split}", skip=config.output)
         for split in SPLITS
         if (sources := getattr(config.data, split))
     }
+    # A folder or glob in data.train may well take in the held-out files too.
+    held_out = {*logs.get("valid", ()), *logs.get("test", ())}
+    rest = [file for file in logs["train"] if file not in held_out]
+    if 0 < len(rest) < len(logs["train"]):
+        progress.say(f"Not training on {len(logs['train']) - len(rest)} held-out file(s)")
+        logs["train"] = rest
+    return logs
 
 
 def with_declared_lists(config: Config, file: RawFile) -> Config:

@@ -14,7 +14,7 @@ from clickrank.pipeline.data.cells import ids
 from clickrank.pipeline.data.cells.common import Context
 from clickrank.pipeline.data.encoder import Column, column_of, weights_name
 from clickrank.pipeline.data.fields import Bags, code_hashes, crossed, pairing
-from clickrank.pipeline.data.lookup import pair_row
+from clickrank.pipeline.data.pairs import pair_row
 from clickrank.pipeline.data.raw import RawFile
 from clickrank.pipeline.data.raw.sample import sample
 from clickrank.pipeline.errors import UserError
