@@ -58,13 +58,14 @@ def _meeting_place() -> Iterator[str]:
 
 
 def _join_torchrun(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
-    from clickrank.pipeline.training.ranks import joined
+    from clickrank.pipeline.training.ranks import joined, torchrun_rendezvous
     from clickrank.pipeline.training.session import run
 
     local_count = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     if local_count == int(os.environ["WORLD_SIZE"]):
         os.environ.update(LOOPBACK | os.environ)
-    with joined(settings, int(os.getenv("LOCAL_RANK", "0")), local_count) as ranks:
+    local_rank = int(os.getenv("LOCAL_RANK", "0"))
+    with joined(settings, local_rank, local_count, **torchrun_rendezvous(settings)) as ranks:
         return run(ranks.from_first(make_job), ranks)
 
 

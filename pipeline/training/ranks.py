@@ -1,8 +1,10 @@
 """This process's place among the ranks, and the few collectives that are not TorchRec's."""
 
+import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -120,6 +122,29 @@ def joined(
                 dist.destroy_process_group()
         if owned and ranks.count > 1:
             dist.destroy_process_group()
+
+
+def torchrun_rendezvous(settings: TrainSettings) -> dict[str, Any]:
+    """A corner of torchrun's store that no earlier attempt has used.
+
+    The store outlives a restart, so ranks would dial the addresses of their dead predecessors.
+    The restart count will not do for a name, since it differs between nodes.
+    """
+    deadline, name = time.monotonic() + settings.timeout, secrets.token_hex(8)
+    with _peer_failures():
+        timeout = timedelta(seconds=settings.timeout)
+        store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+        if rank:
+            store.set(f"asks/{rank}", name)
+            name = store.get(f"answer/{name}").decode()
+        store.add(f"arrived/{name}", 1)
+        while rank == 0 and store.add(f"arrived/{name}", 0) < count:
+            if time.monotonic() > deadline:
+                raise LostRank("Not all ranks have started. Rerun to continue.")
+            for asker in store.multi_get([f"asks/{other}" for other in range(1, count)]):
+                store.set(f"answer/{asker.decode()}", name)
+            time.sleep(0.05)
+    return {"store": dist.PrefixStore(name, store), "rank": rank, "world_size": count}
 
 
 @contextmanager
