@@ -22,13 +22,12 @@ class VectorCross(nn.Module):
     def forward(self, x0: Tensor) -> Tensor:
         dots = nn.functional.linear(x0, self.weight).to(self.weight.dtype)
         multiple, shift = torch.ones_like(x0[:, 0], dtype=dots.dtype), self.bias.sum(0) * 0
-        biases = list(self.bias)
-        if self.normalized_next:
-            # Batch norm cancels the last bias, so its gradient is only rounding noise.
-            biases[-1:] = [bias.detach() for bias in biases[-1:]]
-        for dot, weight, bias in zip(dots.unbind(1), self.weight, biases, strict=True):
+        for dot, weight, bias in zip(dots.unbind(1), self.weight, self.bias, strict=True):
             multiple = multiple * (1 + dot) + (shift * weight).sum()
             shift = shift + bias
+        if self.normalized_next:
+            # Batch norm cancels the shift, so this gradient is only noise for Adam to amplify.
+            shift = shift.detach()
         return torch.addcmul(shift.to(x0.dtype), x0, multiple[:, None].to(x0.dtype))
 
 
