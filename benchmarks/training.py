@@ -16,6 +16,7 @@ VARIANTS = {
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
 }
 NO_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+DEFAULTS = ["model.batch_norm=null", "model.activation=silu"]
 TARGET_AUC = 0.735
 
 
@@ -76,12 +77,12 @@ def precision():
     rows = 1_000_000
     with Table("precision", *HEADER) as table:
         for model in ("deepfm", "dcn_v2"):
-            mine = add(table, model, "clickrank", ours(model, rows=rows))
+            mine = add(table, model, "clickrank", ours(model, *DEFAULTS, rows=rows))
             add(
                 table,
                 model,
                 "clickrank, fp32",
-                ours(model, "train.precision=fp32", rows=rows),
+                ours(model, *DEFAULTS, "train.precision=fp32", rows=rows),
                 mine,
             )
             mine = add(table, model, "clickrank, AVX2", ours(model, env=NO_BF16, rows=rows))

@@ -56,7 +56,7 @@ def choose(config: Config, rows: int, clicks: int) -> dict[str, Any]:
         chosen["train.embedding_penalty"] = VECTOR_PENALTIES.get(name, 100.0)
     if not shallow:
         chosen["model.mlp"] = [128, 64]
-        chosen["model.batch_norm"] = not large
+        chosen["model.batch_norm"] = True
         chosen["model.dropout"] = 0.0 if large else 0.3
     return chosen
 

@@ -3,6 +3,7 @@
 native MODEL TRAIN TEST SCORES
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def wabbit(name, train, test, scores):
 def xlearn_fit(name, train, test, scores):
     import xlearn
 
+    os.environ.setdefault("USER", "benchmark")  # it crashes without one
     model = xlearn.create_fm() if name == "fm" else xlearn.create_ffm()
     model.setTrain(train)
     settings = {"task": "binary", "lr": 0.1, "lambda": 2e-5, "epoch": 1}
@@ -45,7 +47,7 @@ def xlearn_seconds(*arguments):
     """From its own table of epochs, which its C++ prints."""
     command = [sys.executable, "-m", "benchmarks.peers.native", "fit", *arguments]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [float(re.search(r"100%.*?\] +1 +[\d.]+ +([\d.]+)", printed)[1])]
+    return [float(re.search(r"100%.* 1 +[\d.]+ +([\d.]+)", printed)[1])]
 
 
 if __name__ == "__main__":
