@@ -88,7 +88,7 @@ def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarr
     rows, rarities = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.float32)
     bounds, terms = np.array([0, len(hashes)]), np.array([_search_terms(table)], np.uint64)
     _search(
-        np.require(hashes, requirements="CW"),
+        np.require(hashes, requirements=["C", "W"]),
         bounds,
         slots,
         terms,
