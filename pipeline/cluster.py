@@ -67,10 +67,6 @@ class Cluster:
         self._ray = self._exits.enter_context(connected())
         self._task = self._ray.remote(call_at_home)
 
-    @property
-    def started(self) -> bool:
-        return self._ray is not None
-
     def share(self, value: Any) -> Any:
         """A handle that tasks receive as `value`, sent to each node once."""
         return self._ray.put(value) if self._ray else value
