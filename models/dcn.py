@@ -1,8 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from clickrank.models.head import Head, Inputs, Needs, Shape
-from clickrank.models.layers import MLP, Logit
+from clickrank.models.layers import MLP, Dots, Logit
 from clickrank.models.settings import ModelSettings
 
 
@@ -18,17 +20,25 @@ class VectorCross(nn.Module):
         self.normalized_next = normalized_next
         self.weight = nn.Parameter(torch.randn(layers, width) * width**-0.5)
         self.bias = nn.Parameter(torch.zeros(layers, width))
+        self.dots = Dots()
 
     def forward(self, x0: Tensor) -> Tensor:
-        dots = nn.functional.linear(x0, self.weight).to(self.weight.dtype)
-        multiple, shift = torch.ones_like(x0[:, 0], dtype=dots.dtype), self.bias.sum(0) * 0
-        for dot, weight, bias in zip(dots.unbind(1), self.weight, self.bias, strict=True):
+        multiple, shift = self._through_layers(self.dots(x0, self.weight))
+        return torch.addcmul(shift.to(x0.dtype), x0, multiple[:, None].to(x0.dtype))
+
+    def logit(self, x0: Tensor, logit: Logit) -> Tensor:
+        """`logit(self(x0))`, without forming the last layer."""
+        dots = self.dots(x0, torch.cat([self.weight, logit.weight]))
+        multiple, shift = self._through_layers(dots)
+        return multiple * dots[:, -1] + (shift * logit.weight).sum()
+
+    def _through_layers(self, dots: Tensor) -> tuple[Tensor, Tensor]:
+        multiple, shift = dots.new_ones(dots.shape[0]), self.bias.sum(0) * 0
+        for dot, weight, bias in zip(dots.unbind(1), self.weight, self.bias, strict=False):
             multiple = multiple * (1 + dot) + (shift * weight).sum()
             shift = shift + bias
-        if self.normalized_next:
-            # Batch norm cancels the shift, so this gradient is only noise for Adam to amplify.
-            shift = shift.detach()
-        return torch.addcmul(shift.to(x0.dtype), x0, multiple[:, None].to(x0.dtype))
+        # Batch norm cancels the shift, so its gradient would be only noise for Adam to amplify.
+        return multiple, shift.detach() if self.normalized_next else shift
 
 
 class DCN(Head):
@@ -43,7 +53,7 @@ class DCN(Head):
         self.cross_logit = Logit(shape.joined) if parallel else None
 
     @staticmethod
-    def cross_network(width: int, settings: ModelSettings) -> nn.Module:
+    def cross_network(width: int, settings: ModelSettings) -> Any:
         normalized = settings.structure == "stacked" and bool(settings.batch_norm and settings.mlp)
         return VectorCross(width, settings.cross_layers, normalized)
 
@@ -53,7 +63,7 @@ class DCN(Head):
 
     def forward(self, inputs: Inputs) -> Tensor:
         x0 = inputs.joined()
-        crossed = self.cross(x0)
         if self.cross_logit is None:
-            return inputs.linear + self.logit(self.mlp(crossed, inputs.real))
-        return inputs.linear + self.cross_logit(crossed) + self.logit(self.mlp(x0, inputs.real))
+            return inputs.linear + self.logit(self.mlp(self.cross(x0), inputs.real))
+        crossed = self.cross.logit(x0, self.cross_logit)
+        return inputs.linear + crossed + self.logit(self.mlp(x0, inputs.real))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from clickrank.models.dcn import DCN
-from clickrank.models.layers import Linear
+from clickrank.models.layers import Linear, Logit
 from clickrank.models.settings import ModelSettings
 
 DEFAULT_EXPERT_RANK = 32
@@ -32,17 +32,18 @@ class Mixture(nn.Module):
 
 
 class _Cross(torch.autograd.Function):
-    """x + x0 * y. Autograd's own backward for addcmul takes twice the passes."""
+    """x + x0 * y. It hands x0 on, so that the layers add to its gradient in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, x0: Tensor, y: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, x0: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x0, y)
-        return torch.addcmul(x, x0, y)
+        ctx.set_materialize_grads(False)
+        return torch.addcmul(x, x0, y), x0.view_as(x0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor, d_x0: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         x0, y = ctx.saved_tensors
-        return grad, grad * y, grad * x0
+        return grad, grad * y if d_x0 is None else d_x0.addcmul_(grad, y), grad * x0
 
 
 class MatrixCross(nn.Module):
@@ -67,8 +68,11 @@ class MatrixCross(nn.Module):
     def forward(self, x0: Tensor) -> Tensor:
         x = x0
         for layer in self.layers:
-            x = _Cross.apply(x, x0, layer(x))
+            x, x0 = _Cross.apply(x, x0, layer(x))
         return x
+
+    def logit(self, x0: Tensor, logit: Logit) -> Tensor:
+        return logit(self(x0))
 
 
 class DCNv2(DCN):

@@ -24,63 +24,83 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """Torch gives fp32 products to MKL, which takes twice as long on AMD processors."""
+    """Torch adds the bias in a pass of its own, and gives fp32 to MKL, which is slow on AMD."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        y = _product(x, weight, bias, "relu" if relu else "none")
+        ctx.save_for_backward(x, weight, y if relu else None)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        x, weight, rectified = ctx.saved_tensors
+        if rectified is not None:
+            grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
         d_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return _product(grad, weight.T), _product(grad.T, x.T), d_bias
+        if grad.dtype == torch.float32:
+            return _product(grad, weight.T), _product(grad.T, x.T), d_bias, None
+        return grad @ weight, grad.T @ x, d_bias, None
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, then, [], "")
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        plain = x.is_cpu and x.dim() == 2 and product_dtype(x) == torch.float32
-        if (
-            plain
-            and not torch.compiler.is_exporting()
-            and x.numel() * self.out_features > ONEDNN_FROM
-        ):
-            return _OneDnnLinear.apply(x, self.weight, self.bias)
-        return super().forward(x)
+    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+        if not torch.compiler.is_exporting() and self._suits_onednn(x):
+            dtype = product_dtype(x)
+            bias = None if self.bias is None else self.bias.to(dtype)
+            return _OneDnnLinear.apply(x.to(dtype), self.weight.to(dtype), bias, relu)
+        return super().forward(x).relu_() if relu else super().forward(x)
+
+    def _suits_onednn(self, x: Tensor) -> bool:
+        if not x.is_cpu or x.dim() != 2 or x.numel() * self.out_features <= ONEDNN_FROM:
+            return False
+        if product_dtype(x) == torch.bfloat16:
+            return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return product_dtype(x) == torch.float32
 
 
-class _WideDot(torch.autograd.Function):
+class _WideDots(torch.autograd.Function):
     """Only the result needs full precision; the gradients do without a widened copy of `x`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return x.to(weight.dtype) @ weight
+        return x.to(weight.dtype) @ weight.T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)[:, None]
-        return grad * weight.to(x.dtype), (grad.T @ x)[0].to(weight.dtype)
+        grad = grad.to(x.dtype)
+        return grad @ weight.to(x.dtype), (grad.T @ x).to(weight.dtype)
+
+
+class Dots(nn.Module):
+    """[batch, width] and a few vectors -> [batch, vector], in full precision.
+
+    In bf16, scores that differ would tie.
+    """
+
+    function: Any = _WideDots
+
+    def forward(self, x: Tensor, vectors: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return x @ vectors.T if x.dtype == vectors.dtype else self.function.apply(x, vectors)
 
 
 class Logit(nn.Linear):
-    """[batch, width] -> [batch], in full precision: bf16 would tie scores that differ."""
+    """[batch, width] -> [batch]"""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 1, bias=False)
         self.weight.data *= 0.1  # so that a deep model starts out close to its linear part
+        self.dots = Dots()
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            if x.dtype == self.weight.dtype:
-                return x @ self.weight[0]
-            return _WideDot.apply(x, self.weight[0])
+        return self.dots(x, self.weight).squeeze(1)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -124,6 +144,11 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         for index, linear in enumerate(self.linears):
-            x = self.norms[index](linear(x), real) if self.norms else linear(x)
-            x = self.dropout(self.activation(x))
+            if self.norms:
+                x = self.activation(self.norms[index](linear(x), real))
+            elif isinstance(self.activation, nn.ReLU):
+                x = linear(x, relu=True)
+            else:
+                x = self.activation(linear(x))
+            x = self.dropout(x)
         return x

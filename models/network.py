@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clickrank.models.head import Head, Inputs, product_dtype
+from clickrank.models.layers import Dots
 from clickrank.models.layout import Layout, Run
 
 NUMBER_GAIN = 10.0
@@ -79,10 +80,14 @@ class Network(nn.Module):
         ]
 
     def fuse_for_cpu(self) -> None:
-        """Where all fields are laid out alike."""
-        from clickrank.models.cpu.front import Front  # numba is slow to import
+        """The front is fused only where all fields are laid out alike."""
+        from clickrank.models.cpu.dots import FusedDots  # numba is slow to import
+        from clickrank.models.cpu.front import Front
         from clickrank.models.cpu.simd import MOST_LANES
 
+        for module in self.modules():
+            if isinstance(module, Dots):
+                module.function = FusedDots
         (fields, _, width, dim, linear_at), head = self.runs[0], self.head
         has_linear, dots = linear_at is not None, head.reads_dots
         front = Front(width, dim, has_linear, head.reads_joined, dots, fields.stop)
@@ -114,7 +119,9 @@ class Network(nn.Module):
             vectors, linear = _Unpack.apply(pooled, self.runs, penalty)
 
         def get_vectors() -> Tensor:
-            return _Unpack.apply(pooled, self.runs, None)[0] if vectors is None else vectors
+            if vectors is None:  # the fused front will write over `pooled`
+                return _Unpack.apply(pooled.clone(), self.runs, None)[0]
+            return vectors
 
         linear = linear + self.bias
         if self.number_weights is not None:

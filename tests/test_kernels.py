@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from clickrank.jobs.train import train
 from clickrank.models import layers
+from clickrank.models.cpu import dots, tables
 from clickrank.models.cpu.tables import FusedTables
 from clickrank.models.network import Penalty
 from clickrank.pipeline.training import model as model_module
@@ -34,12 +35,13 @@ def fbgemm(rows, width, features):
 
 @pytest.mark.parametrize("width", [8, 132])
 @given(
-    st.lists(st.integers(1, 300), min_size=1, max_size=4),
+    st.lists(st.integers(1, 300) | st.just(5000), min_size=1, max_size=4),
     st.integers(1, 600),
     st.integers(0, 5),
     st.booleans(),
+    st.sampled_from([8, 8192]),
 )
-def test_lookup_and_adagrad_equal_fbgemms(width, rows, batch, longest, weighted):
+def test_lookup_and_adagrad_equal_fbgemms(width, rows, batch, longest, weighted, task):
     draw, features = np.random.default_rng(batch), [0, *range(len(rows))]
     theirs, ours = fbgemm(rows, width, features), fbgemm(rows, width, features)
     ours.forward = FusedTables(ours)
@@ -56,7 +58,8 @@ def test_lookup_and_adagrad_equal_fbgemms(width, rows, batch, longest, weighted)
         )
         pooled = [module(ids, offsets, weights) for module in (theirs, ours)]
         torch.testing.assert_close(*pooled)
-        torch.autograd.backward(pooled, [grad, grad])
+        with patch.object(tables, "LOOKUPS_A_TASK", task):
+            torch.autograd.backward(pooled, [grad, grad])
     torch.testing.assert_close(ours.weights_host, theirs.weights_host)
     torch.testing.assert_close(ours.momentum1_host, theirs.momentum1_host, rtol=1e-4, atol=1e-5)
 
@@ -90,17 +93,36 @@ def test_the_fused_front_equals_torch(variant, bf16):
         results.append(
             (logits, torch.autograd.grad(logits @ pull, [pooled, *network.parameters()]))
         )
-        network.fuse_for_cpu()
+        with patch.object(dots, "FusedDots", layers.Dots.function):  # which rounds more
+            network.fuse_for_cpu()
     assert network._front
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_onednn_products_equal_torchs():
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_onednn_products_equal_torchs(bf16, relu):
+    if bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this CPU")
+    torch.manual_seed(0)
     layer, x = layers.Linear(300, 200), torch.randn(400, 300, requires_grad=True)
-    outputs = [layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)]
+    with torch.autocast("cpu", enabled=bf16):
+        plain = torch.nn.functional.linear(x, layer.weight, layer.bias)
+        outputs = [layer(x, relu), plain.relu() if relu else plain]
     assert "OneDnn" in type(outputs[0].grad_fn).__name__
-    results = [(y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])) for y in outputs]
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    results = [(y, torch.autograd.grad((y * y).sum(), [x, *layer.parameters()])) for y in outputs]
+    tolerance = 2e-2 if bf16 else 1e-4
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance * 10)
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 5), (1, 64), (4, 77)])
+def test_fused_dots_equal_full_precision(count, width):
+    x = torch.randn(300, width).bfloat16().requires_grad_()
+    vectors, pull = torch.randn(count, width, requires_grad=True), torch.randn(300, count)
+    outputs = [dots.FusedDots.apply(x, vectors), x.float() @ vectors.T]
+    ours, theirs = ((y, *torch.autograd.grad(y, [vectors, x], pull)) for y in outputs)
+    torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours[2], theirs[2])
 
 
 @pytest.mark.parametrize("name", ["poly2", "deepfm"])

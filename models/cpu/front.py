@@ -28,13 +28,11 @@ class Front(NamedTuple):
         return max(self.dim // self.fields if self.dots == "field_aware" else self.dim, 1)
 
 
-def _flat(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.detach().contiguous().view(-1)
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
 class FusedFront(torch.autograd.Function):
-    """Gives the linear term, the second-order term, and the vectors joined with the numbers."""
+    """Gives the linear term, the second-order term, and the vectors joined with the numbers.
+
+    The gradient is written over `pooled`, which saves a pass over memory.
+    """
 
     @staticmethod
     def forward(
@@ -43,9 +41,9 @@ class FusedFront(torch.autograd.Function):
         batch, vectors = len(pooled), front.fields * front.dim
         linear, dots = torch.empty(batch), torch.empty(batch)
         joined = torch.empty(batch, (vectors + numbers.shape[1]) * front.joined, dtype=dtype)
-        _kernels(front)[0](*map(_flat, (pooled, linear, dots, joined)))
+        _kernels(front)[0](*map(simd.flat, (pooled, linear, dots, joined)))
         if front.joined:
-            joined[:, vectors:] = numbers
+            joined[:, vectors:] = numbers.to(dtype)
         ctx.save_for_backward(pooled)
         ctx.front, ctx.penalty = front, penalty
         return linear, dots, joined
@@ -53,10 +51,10 @@ class FusedFront(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None, None]:
         (pooled,), (rarity, *precisions) = ctx.saved_tensors, ctx.penalty
-        grad = torch.empty(pooled.shape)
-        arrays = map(_flat, (pooled, *grads, rarity, grad))
+        pooled = pooled.detach().contiguous()
+        arrays = map(simd.flat, (pooled, *grads, rarity.T))
         _kernels(ctx.front)[1](*arrays, *map(np.float32, precisions))
-        return grad, None, None, None, None
+        return pooled, None, None, None, None
 
 
 @cache
@@ -93,31 +91,37 @@ def _kernels(front: Front) -> tuple[Callable[..., Any], Callable[..., Any]]:
         d_dots: Any,
         d_joined: Any,
         rarity: Any,
-        grad: Any,
         vector_precision: Any,
         linear_precision: Any,
     ) -> None:
-        joined_width = len(d_joined) // len(d_linear)
-        for row in prange(len(d_linear)):
+        batch, joined_width = len(d_linear), len(d_joined) // len(d_linear)
+        for row in prange(batch):
             start, summed, pull = row * fields * width, fill(0, lanes), d_dots[row]
             for field in range(fields if pairwise else 0):
                 summed = add(summed, load(pooled, start + field * width, lanes))
             for field in range(fields):
-                at, rare = start + field * width, rarity[np.uint64(row * fields + field)]
-                store(grad, at + width - 4, fill(0, 4))  # the padding
-                for part in range(dim // lanes):
-                    vector = load(pooled, at + part * lanes, lanes)
-                    g = mul(vector, rare * vector_precision)
+                at, rare = start + field * width, rarity[np.uint64(field * batch + row)]
+                decay = rare * vector_precision
+                if field_aware:
+                    for other in range(field):
+                        here, there = at + other * lanes, start + other * width + field * lanes
+                        own, partner = load(pooled, here, lanes), load(pooled, there, lanes)
+                        theirs = rarity[np.uint64(other * batch + row)] * vector_precision
+                        store(pooled, here, add(mul(own, decay), mul(partner, pull)))
+                        store(pooled, there, add(mul(partner, theirs), mul(own, pull)))
+                if dim:
+                    here = at + field * lanes * field_aware
+                    vector = load(pooled, here, lanes)
+                    g = mul(vector, decay)
                     if has_joined:
                         g = add(g, load(d_joined, row * joined_width + field * dim, lanes))
                     if pairwise:
                         g = add(g, mul(sub(summed, vector), pull))
-                    if field_aware:
-                        partner = load(pooled, start + part * width + field * lanes, lanes)
-                        g = add(g, mul(partner, pull * np.float32(part != field)))
-                    store(grad, at + part * lanes, g)
+                    store(pooled, here, g)
                 if has_linear:
                     weight = np.uint64(at + dim)
-                    grad[weight] = d_linear[row] + linear_precision * rare * pooled[weight]
+                    pooled[weight] = d_linear[row] + linear_precision * rare * pooled[weight]
+                for padding in range(dim + has_linear, width):
+                    pooled[np.uint64(at + padding)] = 0
 
     return simd.parallel(forward), simd.parallel(backward)

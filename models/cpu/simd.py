@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -28,6 +29,22 @@ class Lanes(types.Type):
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, ir.VectorType(FLOAT, lanes.count))
+
+
+def flat(tensor: torch.Tensor) -> np.ndarray:
+    """As the kernels take it."""
+    tensor = tensor.detach().contiguous().view(-1)
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def lanes_in(width: int) -> int:
+    """Into how long SIMD values a row of a table is cut."""
+    return max(count for count in range(4, MOST_LANES + 1, 4) if width % count == 0)
+
+
+def lines_in(width: int) -> int:
+    """How many cache lines to prefetch for a row."""
+    return min(-(-width // 16) + (width % 16 > 0 and width > 8), 8)
 
 
 def parallel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,6 +118,14 @@ def fill(typing: Any, value: Any, count: Any) -> Any:
         return _splat(builder, args[0], count.literal_value)
 
     return Lanes(count.literal_value)(types.float32, count), generate
+
+
+@intrinsic(prefer_literal=True)
+def ones_from(typing: Any, first: Any, count: Any) -> Any:
+    """Zeros before `first`."""
+    values = [float(lane >= first.literal_value) for lane in range(count.literal_value)]
+    constant = ir.Constant(ir.VectorType(FLOAT, len(values)), values)
+    return Lanes(len(values))(first, count), lambda *_: constant
 
 
 def _arithmetic(instruction: str) -> Any:

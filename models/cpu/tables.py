@@ -1,21 +1,50 @@
 """Pooled lookup and exact Adagrad, on the weights and state that FBGEMM's module holds."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch import Tensor
+from torchrec import KeyedJaggedTensor, KeyedTensor
 
-from clickrank.models.cpu import simd
-from clickrank.models.cpu.simd import add, div, fill, load, mul, prefetch, sqrt, store, sub
+from clickrank.models.cpu.adagrad import FIRST_VALUE, FREE, MASK, START, STOP, adagrad_kernel, deal
+from clickrank.models.cpu.pooling import pooling_kernel
 
-BAGS_A_TASK = 256
-AHEAD = 8
-"""How many lookups ahead a row is prefetched."""
-TABLE, FIRST_VALUE, ROWS = range(3)
+LOOKUPS_A_TASK = 8192
+"""A table with several times as many is dealt into tasks, each of which fits a core's cache."""
+SLOTS_A_LOOKUP = 4
+NO_WEIGHTS = np.empty(0, np.float32)
+
+
+def fuse(sharded: Any) -> None:
+    """Puts the kernels into a `ShardedEmbeddingBagCollection`, wherever they suit."""
+    kind = SplitTableBatchedEmbeddingBagsCodegen
+    modules = [m for lookup in sharded._lookups for m in lookup.modules() if isinstance(m, kind)]
+    for module in filter(FusedTables.suits, modules):
+        module.forward = FusedTables(module)
+    if sharded._env.world_size > 1 or len(modules) != 1 or len(sharded._lookups) > 1:
+        return
+    # One rank has nothing to exchange, and going through the motions takes as long as LR's step.
+    exchanging, keys = sharded.forward, sharded._embedding_shardings[0].feature_names()
+
+    def forward(ids: KeyedJaggedTensor) -> Any:
+        if ids.keys() != keys or keys != sharded._embedding_names:
+            return exchanging(ids)
+        pooled = modules[0].forward(ids.values(), ids.offsets(), ids.weights_or_none())
+        return KeyedTensor(keys, sharded._embedding_dims, pooled)
+
+    if FusedTables.suits(modules[0]):
+        sharded.forward = forward
+
+
+class Lookups(NamedTuple):
+    ids: np.ndarray
+    cells: np.ndarray
+    """Which row of `pooled.view(-1, width)` each id was added to."""
+    weights: np.ndarray
 
 
 class FusedTables:
@@ -23,183 +52,92 @@ class FusedTables:
 
     def __init__(self, module: Any) -> None:
         self._module, self._anchor = module, torch.zeros((), requires_grad=True)
-        self._weights, self._sums = (
-            module.weights_host.detach().numpy(),
-            module.momentum1_host.detach().numpy(),
-        )
-        specs, firsts = module.embedding_specs, module.weights_offsets.tolist()
-        placed = zip(module.feature_table_map, firsts, strict=True)
-        self._features = np.array([(table, first, specs[table][0]) for table, first in placed])
+        self._values = module.weights_host.detach().numpy()
+        self._sums = module.momentum1_host.detach().numpy()
+        specs, tables = module.embedding_specs, module.feature_table_map
+        rows = [specs[table][0] for table in tables]
+        self._features = np.column_stack([module.weights_offsets.numpy(), rows])
+        self._first_features = np.searchsorted(tables, np.arange(len(specs) + 1))
+        self._firsts, self._rows = self._features[self._first_features[:-1]].T
         self._width = specs[0][1]
-        self._scratch = (np.empty((0, 0), np.int32), np.empty((0, 0), np.float32))
+        self._scratch: tuple[np.ndarray, ...] = (np.empty((0, 0)),) * 3
 
     @staticmethod
     def suits(module: Any) -> bool:
         one_width = len({spec[1] for spec in module.embedding_specs}) == 1
-        return one_width and module.weights_host.dtype == torch.float32
+        in_order = module.feature_table_map == sorted(module.feature_table_map)
+        return one_width and in_order and module.weights_host.dtype == torch.float32
 
     def __call__(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        weights = (
-            np.empty(0, np.float32) if per_sample_weights is None else per_sample_weights.numpy()
-        )
-        return _Lookup.apply(self._anchor, self, (indices.numpy(), offsets.numpy(), weights))
+        weights = NO_WEIGHTS if per_sample_weights is None else per_sample_weights.numpy()
+        lookups = Lookups(indices.int().numpy(), np.empty(len(indices), np.int32), weights)
+        return _Lookup.apply(self._anchor, self, lookups, offsets.int().numpy())
 
-    def pool(self, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray) -> Tensor:
-        pooled = torch.empty(
-            (len(offsets) - 1) // len(self._features), len(self._features) * self._width
-        )
-        pool = _kernels(self._width)[0]
-        if pool(ids, offsets, weights, self._features, self._weights, pooled.numpy().ravel()):
+    def pool(self, lookups: Lookups, offsets: np.ndarray) -> Tensor:
+        (ids, cells, weights), features = lookups, self._features
+        pooled = torch.empty((len(offsets) - 1) // len(features), len(features) * self._width)
+        pool, flat = pooling_kernel(self._width), pooled.numpy().ravel()
+        if pool(ids, offsets, weights, features, self._values, flat, cells):
             raise IndexError("a row number is outside its table")
         return pooled
 
-    def update(
-        self, grad: Tensor, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray
-    ) -> None:
-        threads, tables = torch.get_num_threads(), self._features[:, TABLE]
-        counts = np.bincount(tables, np.diff(offsets[:: len(grad)])).astype(np.int64)
-        # A table with more than a thread's share of the ids is dealt to all threads, by row.
-        tasks = [
-            (table, part, parts, count)
-            for table, count in enumerate(counts.tolist())
-            for parts in [1 << (threads.bit_length() - 1) if count * threads > len(ids) else 1]
-            for part in range(parts)
-        ]
-        most = int(counts.max()) + 1
-        if self._scratch[1].shape[0] < threads or self._scratch[1].shape[1] < most * self._width:
+    def update(self, grad: Tensor, lookups: Lookups, offsets: np.ndarray) -> None:
+        bounds = offsets[self._first_features * len(grad)]
+        tasks = _tasks(bounds, self._firsts, self._rows)
+        large = np.diff(bounds) > 4 * LOOKUPS_A_TASK
+        flat = grad.contiguous().numpy().ravel()
+        self._apply(flat, lookups, tasks[~large])
+        for table in np.flatnonzero(large):
+            own = Lookups(*(array[bounds[table] : bounds[table + 1]] for array in lookups))
+            self._apply(flat, *_dealt(own, self._firsts[table], int(self._rows[table])))
+
+    def _apply(self, grad: np.ndarray, lookups: Lookups, tasks: np.ndarray) -> None:
+        threads, (maps, entries, _) = torch.get_num_threads(), self._scratch
+        slots = int(tasks[:, MASK].max(initial=0)) + 1
+        most = min(slots, int((tasks[:, STOP] - tasks[:, START]).max(initial=0))) + 1
+        if len(maps) != threads or maps.shape[1] < slots or entries.shape[1] < most:
+            slots, most = max(slots, maps.shape[1]), max(most * 5 // 4, entries.shape[1])
             self._scratch = (
-                torch.empty(threads, 10 * most, dtype=torch.int32).numpy(),
-                torch.empty(threads, 2 * most * self._width).numpy(),
+                np.full((threads, slots, 2), FREE, np.int32),
+                np.empty((threads, most), np.int32),
+                np.zeros((threads, most * self._width), np.float32),
             )
-        _kernels(self._width)[1](
-            *(ids, offsets, weights, self._features, self._weights, self._sums),
-            *(
-                grad.contiguous().numpy().ravel(),
-                np.array(tasks),
-                *(s[:threads] for s in self._scratch),
-            ),
-            np.float32(self._module.get_learning_rate()),
-            np.float32(self._module.optimizer_args.eps),
+        rate, eps = self._module.get_learning_rate(), self._module.optimizer_args.eps
+        state = (self._values, self._sums, *self._scratch)
+        adagrad_kernel(self._width)(
+            *lookups, tasks, grad, *state, np.float32(rate), np.float32(eps)
         )
+
+
+def _tasks(bounds: np.ndarray, firsts: Any, rows: Any) -> np.ndarray:
+    """A map has a slot for each row if that is few enough, so that no two collide."""
+    tasks = np.empty((len(bounds) - 1, 4), np.int64)
+    tasks[:, START], tasks[:, STOP], tasks[:, FIRST_VALUE] = bounds[:-1], bounds[1:], firsts
+    slots = np.minimum(rows, SLOTS_A_LOOKUP * (tasks[:, STOP] - tasks[:, START]) + 1)
+    tasks[:, MASK] = np.exp2(np.ceil(np.log2(slots))) - 1
+    return tasks
+
+
+def _dealt(lookups: Lookups, first: int, rows: int) -> tuple[Lookups, np.ndarray]:
+    """One table's lookups, in tasks that each have a range of its rows."""
+    shift = (rows * LOOKUPS_A_TASK // len(lookups.ids) // 2).bit_length()
+    cursors = np.zeros((torch.get_num_threads(), (rows >> shift) + 1), np.int64)
+    dealt, weights = np.empty((2, len(lookups.ids)), np.int32), np.empty_like(lookups.weights)
+    deal(*lookups, shift, cursors, dealt, weights)
+    return Lookups(dealt[0], dealt[1], weights), _tasks(np.r_[0, cursors[-1]], first, 1 << shift)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tables: FusedTables, bags: Any) -> Tensor:
-        ctx.tables, ctx.bags = tables, bags
-        return tables.pool(*bags)
+    def forward(
+        ctx: Any, anchor: Tensor, tables: FusedTables, lookups: Lookups, offsets: np.ndarray
+    ) -> Tensor:
+        ctx.tables, ctx.bags = tables, (lookups, offsets)
+        return tables.pool(lookups, offsets)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         ctx.tables.update(grad, *ctx.bags)
-        return None, None, None
-
-
-@cache
-def _kernels(width: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Compiled for one width, so that a row is a few SIMD values."""
-    lanes = max(count for count in range(4, simd.MOST_LANES + 1, 4) if width % count == 0)
-    lines = min(-(-width // 16) + (width % 16 > 4), 8)  # of cache, in a row
-
-    def pool(ids: Any, offsets: Any, weights: Any, features: Any, values: Any, pooled: Any) -> int:
-        batch, columns = (len(offsets) - 1) // len(features), len(features) * width
-        outside, last = 0, len(ids) - 1
-        for task in prange(-(-batch // BAGS_A_TASK)):
-            for feature in range(len(features)):
-                first, rows = features[feature, FIRST_VALUE], np.uint64(features[feature, ROWS])
-                for bag in range(task * BAGS_A_TASK, min((task + 1) * BAGS_A_TASK, batch)):
-                    place = np.uint64(feature * batch + bag)
-                    for lane in range(0, width, lanes):
-                        summed = fill(0, lanes)
-                        for at in range(offsets[place], offsets[place + np.uint64(1)]):
-                            row = np.uint64(ids[np.uint64(at)])
-                            if row >= rows:
-                                outside += 1
-                                continue
-                            coming = first + ids[np.uint64(min(at + AHEAD, last))] * width + lane
-                            for line in range(lines):
-                                prefetch(values, coming + 16 * line)
-                            looked_up = load(values, first + np.int64(row) * width + lane, lanes)
-                            weight = weights[np.uint64(at)] if len(weights) else np.float32(1)
-                            summed = add(summed, mul(looked_up, weight))
-                        store(pooled, bag * columns + feature * width + lane, summed)
-        return outside
-
-    def update(
-        ids: Any,
-        offsets: Any,
-        weights: Any,
-        features: Any,
-        values: Any,
-        sums: Any,
-        grad: Any,
-        tasks: Any,
-        indexes: Any,
-        gathered: Any,
-        rate: Any,
-        eps: Any,
-    ) -> None:
-        batch, columns = (len(offsets) - 1) // len(features), len(features) * width
-        for thread in prange(len(indexes)):
-            index, summed = indexes[thread], gathered[thread]
-            for task in range(thread, len(tasks), len(indexes)):
-                table, part, parts, count = (
-                    tasks[task, 0],
-                    tasks[task, 1],
-                    tasks[task, 2],
-                    tasks[task, 3],
-                )
-                # Duplicates are summed first, through an open-addressing map from row to place.
-                size, shift, last = 2, int(np.log2(parts)), len(ids) - 1
-                while size <= max(count, 2 * count // parts):
-                    size *= 2
-                places, rows, found, first = index[:size], index[size:], 0, 0
-                places[:] = -1
-                for feature in range(len(features)):
-                    if features[feature, TABLE] != table:
-                        continue
-                    first = features[feature, FIRST_VALUE]
-                    for bag in range(batch):
-                        place, source = (
-                            np.uint64(feature * batch + bag),
-                            bag * columns + feature * width,
-                        )
-                        for line in range(lines):
-                            prefetch(grad, source + AHEAD * columns + 16 * line)
-                        for at in range(offsets[place], offsets[place + np.uint64(1)]):
-                            row = ids[np.uint64(at)]
-                            prefetch(
-                                places,
-                                ids[np.uint64(min(at + 4 * AHEAD, last))] >> shift & size - 1,
-                            )
-                            if row & (parts - 1) != part:
-                                continue
-                            slot = np.uint64(row >> shift & size - 1)
-                            while places[slot] >= 0 and rows[np.uint64(places[slot])] != row:
-                                slot = (slot + np.uint64(1)) & np.uint64(size - 1)
-                            if places[slot] < 0:
-                                places[slot], rows[found] = found, row
-                                for lane in range(0, width, lanes):
-                                    store(summed, found * width + lane, fill(0, lanes))
-                                found += 1
-                            weight = weights[np.uint64(at)] if len(weights) else np.float32(1)
-                            for lane in range(0, width, lanes):
-                                into = places[slot] * width + lane
-                                more = mul(load(grad, source + lane, lanes), weight)
-                                store(summed, into, add(load(summed, into, lanes), more))
-                for entry in range(found):
-                    coming = first + np.int64(rows[min(entry + AHEAD, found - 1)]) * width
-                    for line in range(lines):
-                        prefetch(values, coming + 16 * line)
-                        prefetch(sums, coming + 16 * line)
-                    for lane in range(0, width, lanes):
-                        cell = first + np.int64(rows[entry]) * width + lane
-                        g = load(summed, entry * width + lane, lanes)
-                        squares = add(load(sums, cell, lanes), mul(g, g))
-                        store(sums, cell, squares)
-                        step = div(mul(g, rate), add(sqrt(squares), eps))
-                        store(values, cell, sub(load(values, cell, lanes), step))
-
-    return simd.parallel(pool), simd.parallel(update)
+        return None, None, None, None

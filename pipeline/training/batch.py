@@ -32,9 +32,9 @@ class Batch(Pipelineable):
             weights=None if arrays.id_weights is None else torch.from_numpy(arrays.id_weights),
             stride=size,
             # Known here, this saves a host sync on the device.
-            length_per_key=arrays.lengths.sum(axis=1).tolist(),
+            length_per_key=arrays.totals,
         )
-        plain = (arrays.rarity.T.copy(), arrays.numbers, arrays.labels, arrays.weights)
+        plain = (arrays.rarity.T, arrays.numbers, arrays.labels, arrays.weights)
         real = (torch.arange(size) < arrays.rows).float() if padded else None
         batch = cls(ids, *map(torch.from_numpy, plain), real, arrays.rows)
         return batch._map(lambda tensor: tensor.pin_memory()) if pin else batch

@@ -84,7 +84,10 @@ class Model:
         self.optimizers = Optimizers(
             self.network, self._tables.fused_optimizer, list(self._replicas.values()), settings
         )
-        self._pipeline = TrainPipelineSparseDist(self.sharded, self.optimizers, device)
+        # One CPU rank has no copy or exchange to overlap with its step.
+        self._pipeline = None
+        if device.type == "cuda" or ranks.count > 1:
+            self._pipeline = TrainPipelineSparseDist(self.sharded, self.optimizers, device)
 
     def initialise(self) -> None:
         state, settings = self.state(), self.config.train
@@ -105,6 +108,13 @@ class Model:
 
     def step(self, batches: Iterator[Batch]) -> Output:
         """Takes the next batch. The pipeline reads ahead, so use up each iterator in turn."""
+        if self._pipeline is None:
+            self.optimizers.zero_grad()
+            loss, output = self.sharded(next(batches))
+            if self.sharded.training:
+                loss.backward()
+                self.optimizers.step()
+            return output
         output = self._pipeline.progress(batches)
         if not self._pipeline._pipelined_modules:
             raise RuntimeError("TorchRec did not pipeline the tables")

@@ -6,9 +6,6 @@ import psutil
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
 from torch import nn
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -45,13 +42,9 @@ class Sharder(EmbeddingBagCollectionSharder):
     def shard(self, *args: Any, **kwargs: Any) -> Any:
         sharded = super().shard(*args, **kwargs)
         if self._fuse_for_cpu:
-            from clickrank.models.cpu.tables import FusedTables
+            from clickrank.models.cpu.tables import fuse  # numba is slow to import
 
-            for module in (module for lookup in sharded._lookups for module in lookup.modules()):
-                if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen) and FusedTables.suits(
-                    module
-                ):
-                    module.forward = FusedTables(module)
+            fuse(sharded)
         return sharded
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
