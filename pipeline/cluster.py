@@ -7,9 +7,10 @@ import socket
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from unittest.mock import patch
 
 from clickrank.pipeline import progress
@@ -18,8 +19,10 @@ from clickrank.pipeline.memory import keep_freed_memory
 
 Result = TypeVar("Result")
 
-# Starting Ray takes about as long as one process needs for this much input.
-WORTH_RAY_BYTES = 256 << 20
+# Starting and stopping Ray takes about as long as this process needs for this much input.
+WORTH_RAY_BYTES = 1 << 30
+WORTH_THREADS_BYTES = 32 << 20
+MOST_THREADS = 4  # more would wait for the interpreter's lock
 TASKS_AHEAD_A_CORE = 8
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
@@ -37,11 +40,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+class _InThread(NamedTuple):
+    future: Future[Any]
+    part: int | None = None
+
+
 class Cluster:
     """Calls functions in this process until some work is large enough to start Ray for."""
 
     def __init__(self) -> None:
-        self._exits = ExitStack()
+        self._exits, self._threads = ExitStack(), 0
         self._ray: Any = None
         self.home: str | None = None
 
@@ -58,6 +66,10 @@ class Cluster:
         """Declares the size of the work to come."""
         if os.getenv("RAY_ADDRESS") or input_bytes >= WORTH_RAY_BYTES:
             self.start()
+        elif input_bytes >= WORTH_THREADS_BYTES and not self._threads:
+            self._threads = min(cores(), MOST_THREADS)
+            self._pool = ThreadPoolExecutor(self._threads, "clickrank-task")
+            self._exits.callback(self._pool.shutdown, cancel_futures=True)
 
     def start(self) -> None:
         if self._ray is not None:
@@ -73,13 +85,16 @@ class Cluster:
 
     def submit(self, function: Callable[..., Any], *args: Any, results: int = 1) -> Any:
         """A handle to the result, or a list of handles for a function that returns several."""
-        if self._ray is None:
+        if self._ray:
+            return self._task.options(num_returns=results).remote(self.home, function, *args)
+        if not self._threads:
             return function(*args)
-        return self._task.options(num_returns=results).remote(self.home, function, *args)
+        future = self._pool.submit(lambda: function(*map(_resolved, args)))
+        return [_InThread(future, n) for n in range(results)] if results > 1 else _InThread(future)
 
     def get(self, handle: Any) -> Any:
         if self._ray is None:
-            return handle
+            return _resolved(handle)
         try:
             return self._ray.get(handle)
         except self._ray.exceptions.RayTaskError as error:
@@ -93,18 +108,27 @@ class Cluster:
         self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]
     ) -> Iterator[Result]:
         """The results in order. Only so many wait to be taken, which bounds their memory."""
-        waiting: deque[Any] = deque()
-        ahead = (
-            int(TASKS_AHEAD_A_CORE * self._ray.cluster_resources().get("CPU", 1))
-            if self._ray
-            else 0
-        )
-        for args in calls:
-            waiting.append(self.submit(function, *args))
-            if len(waiting) > ahead:
-                yield self.get(waiting.popleft())
-        while waiting:
-            yield self.get(waiting.popleft())
+        cpus = self._ray.cluster_resources().get("CPU", 1) if self._ray else self._threads
+        handles = (self.submit(function, *args) for args in calls)
+        return map(self.get, running_ahead(handles, int(TASKS_AHEAD_A_CORE * cpus)))
+
+
+def _resolved(value: Any) -> Any:
+    if not isinstance(value, _InThread):
+        return value
+    result = value.future.result()
+    return result if value.part is None else result[value.part]
+
+
+def running_ahead(started: Iterable[Result], ahead: int) -> Iterator[Result]:
+    """Gives each piece of work once `ahead` later ones have been started."""
+    waiting: deque[Result] = deque()
+    for work in started:
+        waiting.append(work)
+        if len(waiting) > ahead:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
 
 
 def call_at_home(home: str | None, function: Callable[..., Result], *args: Any) -> Result:

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clickrank.pipeline.data import counts, id_map, kernels
-from clickrank.pipeline.data.lookup import own_rows
 from clickrank.pipeline.data.pairs import pair_row
 from clickrank.pipeline.data.reader import Reader
+from clickrank.pipeline.data.search import own_rows
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.training.assembly import lay_out
 from tests.support.data import job_of, lookup_of
@@ -75,9 +75,12 @@ def test_the_map_finds_exactly_its_keys(keys, data):
     keys = np.array(sorted(keys), np.uint64)
     entries = np.zeros(len(keys[::2]), id_map.SLOT)
     entries["key"], entries["row"] = keys[::2], 1 + np.arange(len(entries))
+    entries["count"] = 1
     homes, runs = data.draw(st.integers(1, 50)), data.draw(st.integers(1, 4))
     slots = np.concatenate(list(id_map.slots_of(iter(np.array_split(entries, runs)), homes)))
-    table = id_map.TableMap.model_construct(first_slot=0, homes=homes, shared_rows=1)
+    table = id_map.TableMap.model_construct(
+        first_slot=0, homes=homes, shared_rows=1, shared_count=1
+    )
     assert own_rows(keys, table, slots).tolist() == [
         -1 if i % 2 else 1 + i // 2 for i in range(len(keys))
     ]

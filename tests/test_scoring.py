@@ -179,6 +179,18 @@ def test_scores_keep_their_keys_and_a_bad_row_shifts_nothing(exported, tmp_path,
     )
 
 
+def test_kept_text_is_no_formula_in_csv_and_is_untouched_in_parquet(exported, tmp_path):
+    risky = ["=1+1", " =A1", "@SUM(A1)", "+cmd|' /C calc'!A0", "-2+f(3)", "-1\n+f(3)"]
+    plain = ["-5", "+1.5e-3", "-Ab_3", "a=b", "me@example.com", "+44 20 7946"]
+    ROWS[:12].with_columns(key=pl.Series(risky + plain)).write_csv(log := tmp_path / "a.csv")
+    bundle = exported("lr") / "bundle"
+    in_csv, in_parquet = (
+        scores_from(bundle, log, tmp_path / name, "key")["key"].to_list()
+        for name in ("p.csv", "p.parquet")
+    )
+    assert in_csv == ["'" + text for text in risky] + plain and in_parquet == risky + plain
+
+
 def test_kept_parquet_columns_keep_their_types_and_an_empty_log_is_no_error(exported, tmp_path):
     bundle, rows = (
         exported("lr") / "bundle",

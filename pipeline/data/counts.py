@@ -13,6 +13,7 @@ from clickrank.pipeline.data.split import Block, Split, read_blocks
 IDS_A_RANGE = 16_000_000
 MOST_RANGES = 256
 HELD_IDS = 16_000_000
+BYTES_AN_ID = 16
 
 
 class Counted(NamedTuple):
@@ -32,7 +33,7 @@ class Counts:
         # A block's size is capped, so its number also bounds the ids of a log with long lists.
         lists = any(feature.multi_valued for feature in fields.features.sparse)
         ids = max(cells, min(blocks * 500_000, cells * 100) * lists)
-        cluster.expect(ids)
+        cluster.expect(ids * BYTES_AN_ID)
         ranges = int(np.clip(-(-ids // IDS_A_RANGE), 2, MOST_RANGES))
         shared = cluster.share(fields)
         tables = list(dict.fromkeys(field.table for field in fields.ids))

@@ -13,7 +13,7 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import Feature, FeatureSettings, SparseFeature
 from clickrank.pipeline.data.cells import ids, numbers, times
-from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.cells.common import NO_HINTS, Context, Hints
 from clickrank.pipeline.data.raw import Wanted
 
 HASH = "xxh3_64/1"
@@ -95,10 +95,10 @@ class Encoder(BaseModel):
         )
 
     def encode(
-        self, frame: pl.DataFrame, semicolons: bool = False
+        self, frame: pl.DataFrame, hints: Hints = NO_HINTS
     ) -> tuple[pa.Table, dict[int, str]]:
         """A row for each row of `frame`, and the reason for each that must not be used."""
-        context = Context(self.written, semicolons)
+        context = Context(self.written, hints)
         columns = self.columns + self.extras
         arrays: dict[str, pa.Array] = {}
         for kind, parse in (("id", ids.hash_ids), ("number", numbers.parse_many)):
@@ -132,7 +132,7 @@ def _encode_list(column: Column, frame: pl.DataFrame, context: Context) -> dict[
     cells = frame[column.source]
     lengths, items = ids.split(cells, column.separator, context)
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    item_context = Context(context.written, context.semicolons)
+    item_context = Context(context.written, context.hints)
     text = ids.as_text(items, item_context)
     weights = None
     if column.weight_separator:

@@ -16,7 +16,7 @@ from clickrank.pipeline.config.features import (
 from clickrank.pipeline.data.cells import times
 from clickrank.pipeline.data.cells.numbers import LARGEST
 from clickrank.pipeline.data.encoder import column_of, feature_columns, weights_name
-from clickrank.pipeline.data.kernels import helper
+from clickrank.pipeline.data.kernels import helper, kernel, take
 from clickrank.pipeline.data.scaling import MOST_DEVIATIONS, Scaling, compress, raw_numbers
 from clickrank.pipeline.data.split import GOLDEN, mix
 
@@ -33,6 +33,17 @@ class Bags(NamedTuple):
 
     def sizes(self) -> np.ndarray:
         return np.ones(len(self.hashes), np.int64) if self.lengths is None else self.lengths
+
+    def in_order(self, order: np.ndarray) -> "Bags":
+        """The bags of those rows."""
+        lengths, places = None, order
+        if self.lengths is not None:
+            lengths = self.lengths[order]
+            shifts = np.cumsum(self.lengths)[order] - np.cumsum(lengths)
+            places = np.arange(len(self.hashes)) + np.repeat(shifts, lengths)
+        weights = None if self.weights is None else self.weights.take(places)
+        take(self.hashes, places, hashes := np.empty_like(self.hashes))
+        return Bags(hashes, lengths, weights)
 
 
 class IdField(NamedTuple):
@@ -94,19 +105,11 @@ class Fields(BaseModel):
     def _column_names(self) -> dict[str, str]:
         return {f.name: column_of(f).name for f in (*self.features.sparse, *self.features.dense)}
 
-    def numbers(self, table: pa.Table) -> np.ndarray:
-        """A row for each of `number_names`. A missing value is the mean, and sets its flag."""
+    def numbers(self, table: pa.Table, order: np.ndarray, into: np.ndarray) -> None:
+        """Fills a row of `into` for each of `number_names`, with the table's rows in `order`."""
         features = [feature for feature, _ in self._valued]
-        values = compress(
-            raw_numbers(table, [self._column_names[f.name] for f in features]), features
-        )
-        mean, std, limit, flagged = self._scales
-        missing = np.isnan(values)
-        with np.errstate(over="ignore"):
-            values = (values - mean) / std
-        np.fmin(np.fmax(values, -limit, out=values), limit, out=values)
-        values *= ~missing
-        return np.concatenate([values, missing[flagged[:, 0] > 0]], dtype=np.float32)
+        raw = raw_numbers(table, [self._column_names[f.name] for f in features], order)
+        _standardize(compress(raw, features), self._scales, into)
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -114,7 +117,7 @@ class Fields(BaseModel):
             (s.mean, s.std, LARGEST if f.transform == "none" else MOST_DEVIATIONS, s.has_missing)
             for f, s in self._valued
         ]
-        return np.array(scales, np.float32).reshape(-1, 4).T[:, :, None]
+        return np.array(scales, np.float32).reshape(-1, 4)
 
     def bags(self, table: pa.Table) -> list[Bags]:
         """One for each of `ids`."""
@@ -133,6 +136,22 @@ class Fields(BaseModel):
             product = partial(crossed, most=cross.max_length)
             made[cross.name] = reduce(product, [made[name] for name in cross.of])
         return made
+
+
+@kernel
+def _standardize(values: np.ndarray, scales: np.ndarray, into: np.ndarray) -> None:
+    """A missing value is the mean, and sets its flag."""
+    flags = len(values)
+    for number in range(len(values)):
+        given, scaled = values[number], into[number]
+        mean, std, limit = scales[number, 0], scales[number, 1], scales[number, 2]
+        for row in range(len(given)):
+            value = min(max((given[row] - mean) / std, -limit), limit)
+            scaled[row] = value if given[row] == given[row] else np.float32(0)
+        if scales[number, 3]:
+            for row in range(len(given)):
+                into[flags, row] = given[row] != given[row]
+            flags += 1
 
 
 def id_fields(features: FeatureSettings) -> list[IdField]:

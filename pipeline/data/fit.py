@@ -14,8 +14,8 @@ from clickrank.pipeline.data.counts import Counts
 from clickrank.pipeline.data.fields import Fields, id_fields
 from clickrank.pipeline.data.fitted import Fitted, fitted_uri, promotions_uri, slots_uri
 from clickrank.pipeline.data.id_map import SLOT, TableMap
-from clickrank.pipeline.data.lookup import own_rows
 from clickrank.pipeline.data.scaling import fit_scalings
+from clickrank.pipeline.data.search import own_rows
 from clickrank.pipeline.data.split import Split
 from clickrank.pipeline.errors import UserError
 

@@ -55,3 +55,10 @@ def kernel(function: Function) -> Function:
             return function(*args)
 
     return cast(Function, call)
+
+
+@kernel
+def take(values: np.ndarray, places: np.ndarray, into: np.ndarray) -> None:
+    """NumPy's `take` at three times the speed, since the places are trusted."""
+    for index in range(len(places)):
+        into[index] = values[np.uint64(places[index])]

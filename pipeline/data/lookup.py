@@ -1,29 +1,45 @@
-"""Rows of hashes to the arrays that a model takes. The reader and the scorer both end here."""
+"""Prepared rows to the arrays that a model takes. The reader and the scorer both end here."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from clickrank.models.layout import Layout
+from clickrank.pipeline.data.fields import Bags
 from clickrank.pipeline.data.fitted import Fitted
-from clickrank.pipeline.data.id_map import TableMap, home_of, shared_row_of
-from clickrank.pipeline.data.kernels import ONE, kernel
+from clickrank.pipeline.data.kernels import kernel
 from clickrank.pipeline.data.pairs import Pairer
-from clickrank.pipeline.data.rows import LABEL, NO_WEIGHTS, NUMBERS, WEIGHT, Rows, regroup
+from clickrank.pipeline.data.search import search
+from clickrank.pipeline.data.window import (
+    LABEL,
+    NUMBERS,
+    WEIGHT,
+    Run,
+    Window,
+    join_floats,
+    join_items,
+    join_lengths,
+)
 
 SMALLEST_SQUARE = np.float32(1e-12)
+NO_WEIGHTS = np.empty(0, np.float32)
 
 
 class Arrays(NamedTuple):
     """A batch, padded with empty rows of weight 0. Ids go field after field, as TorchRec has it."""
 
     ids: np.ndarray
+    id_weights: np.ndarray | None
     lengths: np.ndarray
     """[field, row]"""
-    id_weights: np.ndarray | None
+    totals: list[int]
+    """How many ids each field has."""
     rarity: np.ndarray
     """[field, row]: what the squared norm of the pooled vector is multiplied by, in the penalty."""
     numbers: np.ndarray
+    """[row, number]"""
     labels: np.ndarray
     weights: np.ndarray
     rows: int
@@ -31,105 +47,96 @@ class Arrays(NamedTuple):
 
 class Lookup:
     def __init__(self, fitted: Fitted, layout: Layout, slots: np.ndarray) -> None:
-        self.fields, self._layout, self._slots = fitted.fields, layout, slots
-        maps = [fitted.tables[field.table] for field in self.fields.ids]
-        self.stand_in_rates = [table.stand_in_rate for table in maps]
-        self._maps = np.array([_search_terms(table) for table in maps], np.uint64).reshape(-1, 3)
-        self._shared_counts = np.array([table.shared_count for table in maps], np.float32)
+        self.fields, self._slots = fitted.fields, slots
+        self._maps = [fitted.tables[field.table] for field in self.fields.ids]
+        self._rarities = NUMBERS + len(self.fields.number_names)
         self._singles = not any(f.multi_valued or f.weights for f in self.fields.features.sparse)
         self._pairer = Pairer(layout.pairs, self._singles) if layout.pairs else None
+        self._item_types: dict[str, type] = {"ids": np.int32}
+        if layout.weighted:
+            self._item_types["weights"] = np.float32
+        if layout.pairs:
+            self._item_types["hashes"] = np.uint64
 
-    def __call__(self, rows: Rows, size: int | None = None) -> Arrays:
-        size, pairs = size or rows.count, self._pairer
-        fields = rows.lengths.shape[1]
-        lengths = np.zeros((fields + bool(pairs), size), np.int32)
-        lengths[:fields, : rows.count] = rows.lengths.T
-        if pairs:
-            pairs.count(rows, lengths[-1])
-        plain = len(rows.hashes)
-        ids = np.empty(plain + (lengths[-1].sum() if pairs else 0), np.int32)
-        weights = np.empty(len(ids), np.float32) if self._layout.weighted else NO_WEIGHTS
-        rarity = np.zeros(lengths.shape, np.float32)
-        bounds = np.concatenate([[0], np.cumsum(lengths[:fields].sum(axis=1))])
-        sizes = lengths[:fields, : rows.count].sum(axis=0)
-        starts = np.cumsum(sizes) - sizes
-        hashes, rarities = np.empty(plain, np.uint64), np.empty(plain, np.float32)
-        for values, dealt in ((rows.hashes, hashes), (rows.weights, weights)):
-            if len(values):
-                regroup(dealt, values, rows.lengths, bounds, starts, to_rows=False)
-        _search(hashes, bounds, self._slots, self._maps, self._shared_counts, ids, rarities)
+    def _empty_items(self, count: int) -> dict[str, np.ndarray]:
+        return {name: np.empty(count, kind) for name, kind in self._item_types.items()}
+
+    def window(self, table: pa.Table, shuffle: np.random.Generator | None = None) -> Window:
+        """With `shuffle`, rows are permuted, and a few ids are swapped for unseen ones."""
+        count, all_bags = len(table), self.fields.bags(table)
+        order = shuffle.permutation(count) if shuffle else np.arange(count)
+        floats = np.empty((self._rarities + len(all_bags), count), np.float32)
+        for place, name in ((LABEL, "label"), (WEIGHT, "weight")):
+            given = table.schema.get_field_index(name) >= 0
+            floats[place] = table[name].to_numpy().take(order) if given else 1
+        self.fields.numbers(table, order, floats[NUMBERS : self._rarities])
+        total = sum(len(bags.hashes) for bags in all_bags)
+        items = self._empty_items(total)
+        offsets = None if self._singles else np.empty((len(all_bags), count + 1), np.int64)
+        start = 0
+        for field, (bags, table_map) in enumerate(zip(all_bags, self._maps, strict=True)):
+            if shuffle:
+                bags = _with_stand_ins(bags, table_map.stand_in_rate, shuffle)
+            bags, own = bags.in_order(order), slice(start, start + len(bags.hashes))
+            pooled = floats[self._rarities + field]
+            if bags.lengths is None and bags.weights is None:
+                search(bags.hashes, table_map, self._slots, items["ids"][own], pooled)
+            else:
+                rarities = np.empty(len(bags.hashes), np.float32)
+                search(bags.hashes, table_map, self._slots, items["ids"][own], rarities)
+                weights = NO_WEIGHTS if bags.weights is None else bags.weights
+                _bag_rarities(rarities, bags.sizes(), weights, pooled)
+            if "weights" in items:
+                items["weights"][own] = 1 if bags.weights is None else bags.weights
+            if "hashes" in items:
+                items["hashes"][own] = bags.hashes
+            if offsets is not None:
+                offsets[field, 0], offsets[field, 1:] = start, start + np.cumsum(bags.sizes())
+            start = own.stop
+        return Window(floats, offsets, items)
+
+    def batch(self, runs: Sequence[Run], size: int) -> Arrays:
+        count, fields, pairer = sum(r.stop - r.first for r in runs), len(self._maps), self._pairer
+        floats = np.empty((self._rarities + fields + bool(pairer), size), np.float32)
+        lengths = np.empty((fields + bool(pairer), size), np.int32)
+        floats[:, count:] = floats[self._rarities + fields :] = lengths[:, count:] = 0
+        plain = lengths[:fields, :count]
         if self._singles:
-            rarity[:fields, : rows.count] = rarities.reshape(fields, rows.count)
+            plain[:], totals = 1, [count] * fields
         else:
-            _bag_rarities(rarities, lengths[:fields].ravel(), weights, rarity.ravel())
-        if pairs:
-            pairs.form(rows, lengths[-1], ids[plain:], weights[plain:])
-        floats = rows.floats
-        if size > rows.count:
-            floats = np.pad(floats, ((0, size - rows.count), (0, 0)))
+            join_lengths(runs, plain)
+            totals = plain.sum(axis=1).tolist()
+        bounds = np.cumsum([0, *totals])
+        if pairer:
+            totals.append(pairer.count(plain, lengths[-1, :count]))
+        items = self._empty_items(sum(totals))
+        if runs:
+            join_floats(runs, floats[: self._rarities + fields, :count])
+            for name, into in items.items():
+                join_items(runs, name, bounds, into)
+        if pairer:
+            weights = items.get("weights", NO_WEIGHTS)
+            pairer.form(items["hashes"], lengths, bounds, items["ids"], weights)
         return Arrays(
-            ids,
+            items["ids"],
+            items.get("weights"),
             lengths,
-            weights if self._layout.weighted else None,
-            rarity,
-            numbers=floats[:, NUMBERS:].copy(),
-            labels=floats[:, LABEL].copy(),
-            weights=floats[:, WEIGHT].copy(),
-            rows=rows.count,
+            totals,
+            rarity=floats[self._rarities :],
+            numbers=floats[NUMBERS : self._rarities].T,
+            labels=floats[LABEL],
+            weights=floats[WEIGHT],
+            rows=count,
         )
 
 
-def _search_terms(table: TableMap) -> tuple[int, int, int]:
-    return table.first_slot, table.homes, table.shared_rows
-
-
-def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarray:
-    """Each hash's own row, or -1."""
-    rows, rarities = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.float32)
-    bounds, terms = np.array([0, len(hashes)]), np.array([_search_terms(table)], np.uint64)
-    _search(
-        np.require(hashes, requirements=["C", "W"]),
-        bounds,
-        slots,
-        terms,
-        np.ones(1, np.float32),
-        rows,
-        rarities,
-    )
-    return np.where(rows >= table.shared_rows, rows, np.int32(-1))
-
-
-@kernel
-def _search(
-    hashes: np.ndarray,
-    bounds: np.ndarray,
-    slots: np.ndarray,
-    maps: np.ndarray,
-    shared_counts: np.ndarray,
-    ids: np.ndarray,
-    rarities: np.ndarray,
-) -> None:
-    for field in range(len(maps)):
-        first, homes, shared_rows = maps[field, 0], maps[field, 1], maps[field, 2]
-        own = slice(bounds[field], bounds[field + 1])
-        keys, rows, counts = hashes[own], ids[own], rarities[own]
-        # A first step with no branch lets the cache misses of many searches overlap.
-        for index in range(len(keys)):
-            home = home_of(keys[index], homes)
-            rows[index] = home + np.uint64(slots[first + home]["key"] < keys[index])
-        for index in range(len(keys)):
-            key, at = keys[index], first + np.uint64(rows[index])
-            while slots[at]["key"] < key:
-                at += ONE
-            slot = slots[at]
-            found = np.int32((slot["key"] == key) & (slot["row"] >= 0))
-            shared = np.int32(shared_row_of(key, shared_rows))
-            rows[index] = shared + found * (slot["row"] - shared)
-            counts[index] = (
-                np.float32(found) * slot["count"] + np.float32(1 - found) * shared_counts[field]
-            )
-        for index in range(len(keys)):
-            counts[index] = np.float32(1) / counts[index]
+def _with_stand_ins(bags: Bags, rate: float, draw: np.random.Generator) -> Bags:
+    swapped = draw.binomial(len(bags.hashes), rate) if rate else 0
+    if not swapped:
+        return bags
+    hashes, places = bags.hashes.copy(), draw.integers(len(bags.hashes), size=swapped)
+    hashes[places] = draw.integers(2**63, size=swapped)
+    return bags._replace(hashes=hashes)
 
 
 @kernel

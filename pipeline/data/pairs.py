@@ -8,7 +8,6 @@ from clickrank.models.layout import Pairs
 from clickrank.pipeline.data.fields import combine
 from clickrank.pipeline.data.id_map import shared_row_of
 from clickrank.pipeline.data.kernels import helper, kernel
-from clickrank.pipeline.data.rows import Rows
 
 
 class Pairer:
@@ -17,16 +16,29 @@ class Pairer:
         self._table_rows, self._most, self._singles = pairs.rows, pairs.most, singles
         self._fields = np.array(pairs.fields, np.int64).reshape(-1, 2)
 
-    def count(self, rows: Rows, counts: np.ndarray) -> None:
+    def count(self, lengths: np.ndarray, counts: np.ndarray) -> int:
+        """Fills in how many pairs each row has, and gives their sum."""
         if self._singles:
-            counts[: rows.count] = min(len(self._fields), self._most)
+            counts[:] = len(self._fields)
         else:
-            _count_pairs(rows.lengths, self._fields, self._most, counts)
+            _count_pairs(lengths, self._fields, self._most, counts)
+        return int(counts.sum())
 
-    def form(self, rows: Rows, counts: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> None:
-        given = (rows.hashes, rows.lengths, rows.weights, self._fields, self._table_rows)
-        bounds = np.zeros(rows.lengths.shape[1] + 1, np.int64)
-        _pair_up(*given, self._singles, bounds, counts, ids, weights)
+    def form(
+        self,
+        hashes: np.ndarray,
+        lengths: np.ndarray,
+        bounds: np.ndarray,
+        ids: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:
+        """Appends the pairs, whose counts are the last of `lengths`, to `ids` and `weights`."""
+        given = (self._fields, self._table_rows)
+        if self._singles:
+            by_row = hashes[: bounds[-1]].reshape(len(bounds) - 1, -1).T.copy()
+            _pair_singles(ids[bounds[-1] :], by_row, *given)
+        else:
+            _pair_bags(ids, weights, hashes, lengths, bounds.copy(), *given)
 
 
 @helper
@@ -38,45 +50,44 @@ def pair_row(left: int, right: int, first: Any, second: Any, table_rows: int) ->
 
 @kernel
 def _count_pairs(lengths: np.ndarray, pairs: np.ndarray, most: int, counts: np.ndarray) -> None:
-    for row in range(len(lengths)):
+    for row in range(lengths.shape[1]):
         count = 0
         for pair in range(len(pairs)):
-            count += np.int64(lengths[row, pairs[pair, 0]]) * lengths[row, pairs[pair, 1]]
+            count += np.int64(lengths[pairs[pair, 0], row]) * lengths[pairs[pair, 1], row]
         counts[row] = min(count, most)
 
 
 @kernel
-def _pair_up(
-    hashes: np.ndarray,
-    lengths: np.ndarray,
-    given: np.ndarray,
-    pairs: np.ndarray,
-    table_rows: int,
-    singles: bool,
-    bounds: np.ndarray,
-    counts: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    out = 0
-    for row in range(len(lengths)):
-        bounds[0] = bounds[-1]
-        for field in range(lengths.shape[1]):
-            bounds[field + 1] = bounds[field] + lengths[row, field]
-        stop = out + counts[row]
-        if singles:
-            own, made = hashes[bounds[0] :], ids[out:stop]
-            for pair in range(len(made)):
-                left, right = pairs[pair, 0], pairs[pair, 1]
-                first, second = own[np.uint64(left)], own[np.uint64(right)]
-                made[pair] = pair_row(left, right, first, second, table_rows)
-            out = stop
-            continue
+def _pair_singles(ids: np.ndarray, hashes: np.ndarray, pairs: np.ndarray, table_rows: int) -> None:
+    for row in range(len(hashes)):
+        own, made = hashes[row], ids[row * len(pairs) :]
         for pair in range(len(pairs)):
             left, right = pairs[pair, 0], pairs[pair, 1]
-            for i in range(bounds[left], bounds[left + 1]):
-                for j in range(bounds[right], min(bounds[right + 1], bounds[right] + stop - out)):
+            first, second = own[np.uint64(left)], own[np.uint64(right)]
+            made[pair] = pair_row(left, right, first, second, table_rows)
+
+
+@kernel
+def _pair_bags(
+    ids: np.ndarray,
+    weights: np.ndarray,
+    hashes: np.ndarray,
+    lengths: np.ndarray,
+    starts: np.ndarray,
+    pairs: np.ndarray,
+    table_rows: int,
+) -> None:
+    """`starts` moves through each field's bags."""
+    out = starts[-1]
+    for row in range(lengths.shape[1]):
+        stop = out + lengths[-1, row]
+        for pair in range(len(pairs)):
+            left, right = pairs[pair, 0], pairs[pair, 1]
+            for i in range(starts[left], starts[left] + lengths[left, row]):
+                for j in range(starts[right], starts[right] + min(lengths[right, row], stop - out)):
                     ids[out] = pair_row(left, right, hashes[i], hashes[j], table_rows)
                     if len(weights):
-                        weights[out] = given[i] * given[j]
+                        weights[out] = weights[i] * weights[j]
                     out += 1
+        for field in range(len(starts) - 1):
+            starts[field] += lengths[field, row]

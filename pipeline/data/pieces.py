@@ -1,6 +1,6 @@
 """Runs a job over the pieces of raw files, and puts the pieces' results back in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -116,8 +116,13 @@ def _append(whole: Outcome, piece: Outcome) -> None:
     whole.bad_rows += [bad._replace(line=bad.line + whole.lines) for bad in piece.bad_rows]
     whole.fatal = piece.fatal and piece.fatal._replace(line=piece.fatal.line + whole.lines)
     whole.span, whole.lines, whole.unit = piece.span, whole.lines + piece.lines, piece.unit
-    if piece.absent is not None:
-        whole.absent = piece.absent if whole.absent is None else whole.absent & piece.absent
+    whole.absent = absent_from_all([whole.absent, piece.absent])
+
+
+def absent_from_all(found: Iterable[Iterable[str] | None]) -> set[str] | None:
+    """The JSON fields that no record has. None stands for no records."""
+    sets = [set(absent) for absent in found if absent is not None]
+    return set.intersection(*sets) if sets else None
 
 
 def _run_all(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
@@ -132,7 +137,7 @@ def _encoded(scan: Scan, piece: Piece, outcome: Outcome) -> Iterator[Encoded]:
         for chunk in read_piece(piece, scan.encoder.written, scan.wanted):
             outcome.span, outcome.unit = chunk.span, chunk.unit
             if len(chunk.frame):
-                table, problems = scan.encoder.encode(chunk.frame, chunk.semicolons)
+                table, problems = scan.encoder.encode(chunk.frame, chunk.hints)
                 problems |= chunk.problems
                 for row in sorted(problems)[: scan.max_bad_rows + 1]:
                     line, text = chunk.source(row)
@@ -140,8 +145,7 @@ def _encoded(scan: Scan, piece: Piece, outcome: Outcome) -> Iterator[Encoded]:
                     outcome.bad_rows.append(bad)
                 if len(outcome.bad_rows) > scan.max_bad_rows:
                     return
-                seen = outcome.absent
-                outcome.absent = chunk.absent if seen is None else seen & chunk.absent
+                outcome.absent = absent_from_all([outcome.absent, chunk.absent])
                 yield Encoded(chunk, table, sorted(problems))
             outcome.lines += chunk.lines
     except BadLine as error:

@@ -29,7 +29,7 @@ from clickrank.pipeline.data.manifest import (
     SplitName,
     prepared_folder,
 )
-from clickrank.pipeline.data.pieces import Encoded, Outcome, Scan, work_in
+from clickrank.pipeline.data.pieces import Encoded, Outcome, Scan, absent_from_all, work_in
 from clickrank.pipeline.data.raw import RawFile, find_files, list_columns
 from clickrank.pipeline.errors import UserError
 
@@ -91,7 +91,7 @@ def prepare(config: Config, logs: dict[SplitName, list[RawFile]], cluster: Clust
 def check_found(files: list[PreparedFile], place: str) -> None:
     if not any(file.rows for file in files):
         raise UserError(f"{place}: {files[0].uri} has no rows.")
-    if absent := set.intersection(*(set(file.absent) for file in files if file.rows)):
+    if absent := absent_from_all(file.absent for file in files if file.rows):
         raise UserError(f"{place}: no record of {files[0].uri} has {min(absent)!r}.")
 
 

@@ -16,7 +16,7 @@ from clickrank.pipeline.data.cells import ids, times
 from clickrank.pipeline.data.encoder import column_of
 from clickrank.pipeline.data.fit import fit
 from clickrank.pipeline.data.fitted import Fitted, slots_uri
-from clickrank.pipeline.data.lookup import own_rows
+from clickrank.pipeline.data.search import own_rows
 from clickrank.pipeline.data.split import Block, read_blocks
 
 

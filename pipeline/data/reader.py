@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline.data.lookup import Arrays, Lookup
-from clickrank.pipeline.data.rows import Rows, Window, join, pack
 from clickrank.pipeline.data.split import Split
+from clickrank.pipeline.data.window import Run, Window
 
 MOST_LANES = 64
 FEWEST_LANE_ROWS = 49_152
@@ -86,21 +86,14 @@ class Reader:
                     for lane, width, low, high in active
                     for run in lane.take(step * width + low, step * width + high)
                 ]
-                yield self.lookup(join(runs or [self._no_rows()]), self.local_size)
+                yield self.lookup.batch(runs, self.local_size)
         finally:
             pool.shutdown(cancel_futures=True)
 
     def load(self, spans: Spans, shuffle: np.random.Generator | None) -> Window:
-        fields = self.lookup.fields
-        columns = [*fields.columns, "label", *["weight"] * self.weighted]
+        columns = [*self.lookup.fields.columns, "label", *["weight"] * self.weighted]
         table = pa.concat_tables(t.select(columns) for t in self.split.read(spans, columns))
-        return pack(fields, table, shuffle, self.lookup.stand_in_rates)
-
-    def _no_rows(self) -> Rows:
-        fields = self.lookup.fields
-        floats = np.empty((0, 2 + len(fields.number_names)), np.float32)
-        lengths = np.empty((0, len(fields.ids)), np.int16)
-        return Rows(floats, lengths, np.empty(0, np.uint64), np.empty(0, np.float32))
+        return self.lookup.window(table, shuffle)
 
 
 class _Lane:
@@ -122,6 +115,7 @@ class _Lane:
         self._starts: list[int] = np.cumsum([0, *sizes]).tolist()
         self._index = 0
         self._loading: dict[int, Future[Window]] = {}
+        self._window: Window | None = None
 
     def _random(self, draw: int) -> np.random.Generator | None:
         seed = self._reader.seed
@@ -136,16 +130,18 @@ class _Lane:
         """Moves on to the window that holds `row`, without reading those before it."""
         while self._index < len(self._windows) and self._starts[self._index + 1] <= row:
             self._loading.pop(self._index, None)
-            self._index += 1
+            self._index, self._window = self._index + 1, None
         self._load(self._index)
 
-    def take(self, first: int, stop: int) -> Iterator[Rows]:
+    def take(self, first: int, stop: int) -> Iterator[Run]:
         stop = min(stop, self._starts[-1])
         while first < stop:
-            self.prefetch(first)
-            self._load(self._index + 1)
-            base, end = self._starts[self._index : self._index + 2]
-            yield self._loading[self._index].result().cut(first - base, min(stop, end) - base)
+            if self._window is None or first >= self._starts[self._index + 1]:
+                self.prefetch(first)
+                self._load(self._index + 1)
+                self._window = self._loading[self._index].result()
+            base, end = self._starts[self._index], self._starts[self._index + 1]
+            yield Run(self._window, first - base, min(stop, end) - base)
             first = end
 
 

@@ -10,6 +10,7 @@ from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.features import DenseFeature
 from clickrank.pipeline.data.cells.numbers import LARGEST
 from clickrank.pipeline.data.encoder import column_of
+from clickrank.pipeline.data.kernels import kernel, take
 from clickrank.pipeline.data.split import Block, Split, read_blocks
 
 QUANTILE_SAMPLE_ROWS = 200_000
@@ -24,20 +25,35 @@ class Scaling(BaseModel):
     edges: list[float]
 
 
-def raw_numbers(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
+def raw_numbers(
+    table: pa.Table, columns: Sequence[str], order: np.ndarray | None = None
+) -> np.ndarray:
     """A row for each column."""
     numbers = np.empty((len(columns), len(table)), np.float32)
     for row, name in zip(numbers, columns, strict=True):
-        row[:] = table[name].to_numpy()
+        if order is None:
+            row[:] = table[name].to_numpy()
+        else:
+            take(table[name].to_numpy(), order, row)
     return numbers
 
 
 def compress(numbers: np.ndarray, features: Sequence[DenseFeature]) -> np.ndarray:
     """The signed logarithm, for the features that ask for it."""
     logged = np.array(["log" in (feature.transform or "") for feature in features], bool)
-    signed = np.abs(numbers)
-    np.copysign(np.log1p(signed, out=signed), numbers, out=signed)
-    return signed if logged.all() else np.where(logged[:, None], signed, numbers)
+    values = np.abs(numbers)
+    np.log1p(np.fmax(values, 0, out=values), out=values)  # a NaN would slow it fourfold
+    _restore_signs(numbers, logged, values)
+    return values
+
+
+@kernel
+def _restore_signs(numbers: np.ndarray, logged: np.ndarray, values: np.ndarray) -> None:
+    for feature in range(len(numbers)):
+        given, made, wanted = numbers[feature], values[feature], logged[feature]
+        for row in range(len(given)):
+            signed = -made[row] if given[row] < 0 else made[row]
+            made[row] = signed if wanted and given[row] == given[row] else given[row]
 
 
 def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -> list[Scaling]:

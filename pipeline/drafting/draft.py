@@ -13,7 +13,7 @@ import yaml
 from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.data.cells import numbers, times
-from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.cells.common import Context, Hints
 from clickrank.pipeline.data.fields import HOUR
 from clickrank.pipeline.data.raw import RawFile, Wanted, find_files
 from clickrank.pipeline.data.raw.chunks import loose
@@ -79,16 +79,14 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
     files = find_files([source], "LOG")
     written, names, label = discover(files[0], written, label)
     repeated = {key for key, count in Counter(names).items() if count > 1}
-    frame, labels, semicolons = _sample(
-        files, written, [n for n in names if n not in repeated], label
-    )
+    frame, labels, hints = _sample(files, written, [n for n in names if n not in repeated], label)
     stem = re.sub(r"[^\w-]", "_", storage.name_of(fixed_root(source)).split(".")[0]) or "log"
     found = Draft(f"runs/{stem}", {"train": source, "label": label}, len(frame))
     found.data |= written.model_dump(exclude_defaults=True)
     for name in sorted(repeated):
         found.leave_out(name, "several columns have the name")
     roles = {
-        column.name: Column(column, labels, written, semicolons).role()
+        column.name: Column(column, labels, written, hints).role()
         for column in frame
         if column.name != label
     }
@@ -107,16 +105,16 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
 
 def _sample(
     files: list[RawFile], written: FileFormat, names: list[str], label: str
-) -> tuple[pl.DataFrame, np.ndarray, bool]:
+) -> tuple[pl.DataFrame, np.ndarray, Hints]:
     wanted = Wanted(names, frozenset(names), frozenset(names) - {label}, label)
     chunks = list(sample(files, written, wanted, min(SAMPLE_ROWS, SAMPLE_CELLS // len(names))))
     frame = pl.DataFrame({n: _joined([chunk.frame[n] for chunk in chunks]) for n in names})
-    semicolons = chunks[0].semicolons
-    labels = numbers.parse_labels(frame[label], context := Context(written, semicolons))
+    hints = Hints(chunks[0].hints.semicolons)
+    labels = numbers.parse_labels(frame[label], context := Context(written, hints))
     if len(context.problems) > 0.01 * len(frame):
         raise UserError(f"{files[0].uri}: {min(context.problems.values())}.")
     sound = np.delete(np.arange(len(frame)), list(context.problems))
-    return frame[sound], labels[sound].clip(0), semicolons
+    return frame[sound], labels[sound].clip(0), hints
 
 
 def _joined(parts: list[pl.Series]) -> pl.Series:

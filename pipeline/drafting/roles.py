@@ -8,7 +8,7 @@ import polars as pl
 
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.data.cells import ids, numbers, times
-from clickrank.pipeline.data.cells.common import Context
+from clickrank.pipeline.data.cells.common import Context, Hints
 from clickrank.pipeline.drafting import evidence
 
 ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "zip", "zipcode", "hash", "sku", "ip"}
@@ -42,13 +42,13 @@ def words(name: str) -> list[str]:
 
 class Column:
     def __init__(
-        self, cells: pl.Series, labels: np.ndarray, written: FileFormat, semicolons: bool
+        self, cells: pl.Series, labels: np.ndarray, written: FileFormat, hints: Hints
     ) -> None:
         self._cells, self._labels, self._words = cells, labels, words(cells.name)
-        self._written, self._semicolons = written, semicolons
+        self._written, self._hints = written, hints
 
     def _context(self, **changes: Any) -> Context:
-        return Context(self._written.model_copy(update=changes), self._semicolons)
+        return Context(self._written.model_copy(update=changes), self._hints)
 
     def _parses(self, context: Context) -> bool:
         return len(context.problems) <= STRAY_SHARE * self._present.sum()

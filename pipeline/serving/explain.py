@@ -52,7 +52,7 @@ class Explainer:
         encoder = scorer.bundle.encoder.model_copy(update={"written": written, "columns": columns})
         self._context, self._frames, tables = Context(written), [], []
         for chunk in sample(files, written, encoder.wanted, rows):
-            table, problems = encoder.encode(chunk.frame, chunk.semicolons)
+            table, problems = encoder.encode(chunk.frame, chunk.hints)
             tables.append(table.take(np.delete(np.arange(len(table)), list(problems))))
             self._frames.append(chunk.frame)
         self.table = pa.concat_tables(tables).combine_chunks()

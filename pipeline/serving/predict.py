@@ -2,9 +2,8 @@
 
 import os
 import tempfile
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from importlib.util import find_spec
 
@@ -15,9 +14,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from clickrank.pipeline import progress, storage
-from clickrank.pipeline.cluster import Cluster, cores
+from clickrank.pipeline.cluster import Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.data.pieces import Encoded, Scan, work_in
+from clickrank.pipeline.data.pieces import Encoded, Scan, absent_from_all, work_in
 from clickrank.pipeline.data.raw import RawFile
 from clickrank.pipeline.data.raw.chunks import PIECE_BYTES
 from clickrank.pipeline.errors import UserError
@@ -30,6 +29,8 @@ WORTH_RAY_BYTES = 1 << 30
 """Higher than for preprocessing, since threads can share the head's work."""
 ROW_GROUP_ROWS = 1 << 18
 BAD_ROWS_SHOWN = 20
+FORMULA = r"(?s)^(\s*(?:[=@]|[-+].*[^\w.,+\-\s]))"
+"""What a spreadsheet would run. Signed numbers and ids such as `-Ab_3` call nothing."""
 
 
 class _Sink:
@@ -42,7 +43,7 @@ class _Sink:
         self._writer: pq.ParquetWriter | pyarrow.csv.CSVWriter | None = None
 
     def add(self, table: pa.Table) -> None:
-        self._held.append(table)
+        self._held.append(_without_formulas(table) if self._csv else table)
         self.rows += len(table)
         if sum(map(len, self._held)) >= ROW_GROUP_ROWS:
             self._flush()
@@ -67,6 +68,11 @@ class _Sink:
         self._flush()
         if self._writer:
             self._writer.close()
+
+
+def _without_formulas(table: pa.Table) -> pa.Table:
+    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
+    return pl.DataFrame(table).with_columns(text.str.replace(FORMULA, "'$1")).to_arrow()
 
 
 def predict(
@@ -110,8 +116,7 @@ def predict(
             for row in outcome.bad_rows[: max(BAD_ROWS_SHOWN - bad, 0)]:
                 progress.say(f"Not scored: {file.uri}, {outcome.unit} {row.line}: {row.reason}")
             bad += len(outcome.bad_rows)
-            if outcome.absent is not None:
-                absent = outcome.absent if absent is None else absent & outcome.absent
+            absent = absent_from_all([absent, outcome.absent])
         if absent:
             raise UserError(f"No record of {files[0].uri} has {min(absent)!r}.")
         if bad:
@@ -138,13 +143,9 @@ def _score_here(
     scorer: Scorer, keep: list[str], sink: _Sink, chunks: Iterator[Encoded]
 ) -> list[pa.Table]:
     """This thread reads and encodes, while others score."""
-    waiting: deque[Future[pa.Table]] = deque()
     with ThreadPoolExecutor(cores()) as pool:
-        for encoded in chunks:
-            waiting.append(pool.submit(_scored, scorer, keep, encoded))
-            if len(waiting) > cores():
-                sink.add(waiting.popleft().result())
-        for scored in waiting:
+        started = (pool.submit(_scored, scorer, keep, encoded) for encoded in chunks)
+        for scored in running_ahead(started, cores()):
             sink.add(scored.result())
     return []
 

@@ -13,8 +13,9 @@ from clickrank.pipeline.config.load import checked_uri
 from clickrank.pipeline.data.cells import ids
 from clickrank.pipeline.data.cells.common import Context
 from clickrank.pipeline.data.id_map import SLOT, shared_row_of
-from clickrank.pipeline.data.lookup import Lookup, own_rows
-from clickrank.pipeline.data.rows import pack
+from clickrank.pipeline.data.lookup import Lookup
+from clickrank.pipeline.data.search import own_rows
+from clickrank.pipeline.data.window import Run
 from clickrank.pipeline.errors import UserError, suggestion
 from clickrank.pipeline.evaluation.tally import sigmoid
 from clickrank.pipeline.serving.bundle import HEAD, IDS, TABLES, Bundle, find_bundle, map_file
@@ -100,11 +101,11 @@ class Scorer:
 
     def logits(self, table: pa.Table) -> np.ndarray:
         """Calibrated, for rows that are already encoded."""
-        window, logits = pack(self._lookup.fields, table), np.empty(len(table), np.float32)
+        window, logits = self._lookup.window(table), np.empty(len(table), np.float32)
         for first in range(0, len(table), self._rows_at_once):
             stop = min(first + self._rows_at_once, len(table))
-            arrays = self._lookup(window.cut(first, stop))
-            given = {"pooled": self.tables.pool(arrays), "numbers": arrays.numbers}
+            arrays = self._lookup.batch([Run(window, first, stop)], stop - first)
+            given = {"pooled": self.tables.pool(arrays), "numbers": arrays.numbers.copy()}
             (logits[first:stop],) = self._head.run(None, {n: given[n] for n in self._inputs})
         return self.bundle.calibration(logits)
 

@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clickrank.models.layout import Layout, Table
 from clickrank.pipeline.data.kernels import kernel
-from clickrank.pipeline.data.lookup import Arrays
-from clickrank.pipeline.data.rows import NO_WEIGHTS
+from clickrank.pipeline.data.lookup import NO_WEIGHTS, Arrays
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.serving.bundle import Precision
 
@@ -96,7 +96,7 @@ class Tables:
         """[row, Layout.width], as the sharded tables give it in training."""
         pooled = np.zeros((arrays.lengths.shape[1], self._columns[-1]), np.float32)
         start = 0
-        for field, stop in enumerate(np.cumsum(arrays.lengths.sum(axis=1)).tolist()):
+        for field, stop in enumerate(accumulate(arrays.totals)):
             ids, table = arrays.ids[start:stop], self._rows[self._tables[field]]
             if table.dtype != np.float32:
                 table = self.rows(self._tables[field], ids)

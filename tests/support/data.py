@@ -11,6 +11,7 @@ from clickrank.models.layout import Field, Layout, Table
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.data import id_map
+from clickrank.pipeline.data.cells.common import Hints
 from clickrank.pipeline.data.encoder import Column, Encoder
 from clickrank.pipeline.data.fitted import fitted_folder, slots_uri
 from clickrank.pipeline.data.lookup import Lookup
@@ -60,5 +61,7 @@ def encode(kind, cells, dtype=None, semicolons=False, column=None, **written):
     """One column's encoded values, and its problems by row."""
     spec = Column(kind=kind, source="x", **(column or {}))
     encoder = Encoder(written=FileFormat(**written), columns=[spec])
-    table, problems = encoder.encode(pl.DataFrame({"x": pl.Series(cells, dtype=dtype)}), semicolons)
+    table, problems = encoder.encode(
+        pl.DataFrame({"x": pl.Series(cells, dtype=dtype)}), Hints(semicolons)
+    )
     return table[spec.name].to_pylist(), problems

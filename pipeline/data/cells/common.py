@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,17 +16,30 @@ MISSING_WORDS = ["", "null", "\\n", "nan", "n/a", "#n/a", "<na>", "na", "none", 
 MISSING_WORDS += ["-", "--", "?", ".", "\u2013", "\u2014"]
 
 
+class Hints(NamedTuple):
+    """What a reader knows about the cells that it gives."""
+
+    semicolons: bool = False
+    """They were separated by semicolons, as is usual beside decimal commas."""
+    tidy: frozenset[str] = frozenset()
+    """Columns that `ids.tidied` would leave as they are."""
+
+
+NO_HINTS = Hints()
+
+
 @dataclass
 class Context:
     """How the cells are written, and what has been found wrong with them so far."""
 
     written: FileFormat
-    semicolons: bool = False
+    hints: Hints = NO_HINTS
     problems: dict[int, str] = field(default_factory=dict)
 
     def report(self, cells: pl.Series, bad: pl.Series | np.ndarray, reason: str) -> None:
         rows = np.flatnonzero(bad.fill_null(False) if isinstance(bad, pl.Series) else bad)
-        for row, cell in zip(rows.tolist(), cells.gather(rows).to_list(), strict=True):
+        found = cells.gather(rows).to_list() if len(rows) else []
+        for row, cell in zip(rows.tolist(), found, strict=True):
             self.problems.setdefault(row, f"{cells.name}: {excerpt(cell or '')} {reason}")
 
     def without_missing(self, cells: pl.Series) -> pl.Series:

@@ -45,7 +45,7 @@ def parse(cells: pl.Series, context: Context) -> np.ndarray:
 
 def _parse_plain(text: pl.Series, context: Context) -> np.ndarray | None:
     """None unless every cell is empty or a number that reads one way only."""
-    marks_differ = context.semicolons or context.written.decimal == ","
+    marks_differ = context.hints.semicolons or context.written.decimal == ","
     if marks_differ and text.str.contains(".", literal=True).any():
         return None
     if context.written.missing and text.is_in(context.written.missing).any():
@@ -53,7 +53,7 @@ def _parse_plain(text: pl.Series, context: Context) -> np.ndarray | None:
     numbers = text.cast(pl.Float64, strict=False)
     if numbers.null_count() > text.null_count() + (text == "").sum():
         return None
-    return numbers.to_numpy()
+    return numbers.fill_null(np.nan).to_numpy()
 
 
 def _with_decimal_point(text: pl.Series, context: Context) -> pl.Series:
@@ -69,12 +69,12 @@ def _with_decimal_point(text: pl.Series, context: Context) -> pl.Series:
             mark: ((has(f"[{mark}]") & ~grouping[mark]) | (grouping[other] & ~unsure[other])).any()
             for mark, other in (".,", ",.")
         }
-        mark = "," if shown[","] or (context.semicolons and not shown["."]) else "."
+        mark = "," if shown[","] or (context.hints.semicolons and not shown["."]) else "."
         reason = "can be read two ways; set data.decimal to '.' or ','"
         if shown["."] and shown[","]:
             context.report(text, has("[.,]"), "is in a column with both decimal marks")
         elif not shown["."] and not shown[","]:
-            context.report(text, unsure["." if context.semicolons else ","], reason)
+            context.report(text, unsure["." if context.hints.semicolons else ","], reason)
     other = "." if mark == "," else ","
     text = text.str.replace_all(other, "", literal=True).zip_with(
         has(GROUPED.format(other, mark)), text.str.replace_all(other, "?", literal=True)
@@ -84,7 +84,7 @@ def _with_decimal_point(text: pl.Series, context: Context) -> pl.Series:
 
 def parse_labels(cells: pl.Series, context: Context) -> np.ndarray:
     """1, 0 or -1. Whether a file mixes 0 and -1 is for the caller to see."""
-    values = parse(cells, Context(context.written, context.semicolons))
+    values = parse(cells, Context(context.written, context.hints))
     binary = (values == 1) | (values == 0) | (values == -1)
     context.report(cells, ~binary, "is not a binary label: use 0/1, -1/1, true/false or yes/no")
     return np.where(binary, values, 1).astype(np.int8)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.cells.common import NO_HINTS, Hints
 from clickrank.pipeline.data.raw.files import RawFile
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 
@@ -58,7 +59,7 @@ class Chunk:
     problems: dict[int, str] = field(default_factory=dict)
     absent: set[str] = field(default_factory=set)
     """Wanted JSON fields that no record has."""
-    semicolons: bool = False
+    hints: Hints = NO_HINTS
     unit: str = "line"
 
 

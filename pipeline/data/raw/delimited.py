@@ -1,8 +1,9 @@
-"""CSV and TSV, parsed by Arrow with every cell as text."""
+"""CSV and TSV, with every cell as text. Arrow parses all but long runs of plain lines."""
 
 import csv
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.data.cells.common import Hints
 from clickrank.pipeline.data.raw.chunks import (
     Chunk,
     Piece,
@@ -19,6 +21,7 @@ from clickrank.pipeline.data.raw.chunks import (
     loose,
     match_columns,
 )
+from clickrank.pipeline.data.raw.plain import cells_of
 from clickrank.pipeline.data.raw.records import scan
 from clickrank.pipeline.data.raw.text import NOT_UTF8, Text, open_text
 from clickrank.pipeline.errors import UserError
@@ -26,6 +29,7 @@ from clickrank.pipeline.errors import UserError
 SEPARATORS = "\t,;|"
 MAX_TITLE_LINES = 20
 ARROW_BLOCK_BYTES = 1 << 20
+PLAIN_FROM_BYTES = 16 << 10
 
 
 class Header(NamedTuple):
@@ -116,6 +120,17 @@ class _Parser(NamedTuple):
         ends = ends[data[ends] == newline] + 1
         return (int(ends[0]), int(ends[-1])) if len(ends) else (0, 0)
 
+    def parse_plain(self, buffer: bytes) -> tuple[pl.DataFrame, frozenset[str]] | None:
+        """The frame, and its tidy columns."""
+        if len(buffer) < PLAIN_FROM_BYTES or not self.positions:
+            return None
+        names, used = list(self.positions), list(self.positions.values())
+        cells = cells_of(buffer, self.header.separator, self.quoted, len(self.header.names), used)
+        if cells is None:
+            return None
+        frame = pl.DataFrame(list(map(pl.Series.alias, cells.columns, names)))
+        return frame, frozenset(compress(names, cells.tidy))
+
     def parse(self, buffer: bytes, block_bytes: int) -> pl.DataFrame:
         if not buffer or (buffer.isspace() and not buffer.strip(b"\r\n")):
             return empty_frame(list(self.positions))
@@ -152,17 +167,21 @@ class _Records:
         parser, buffer = self._parser, self._buffer
         lines = int(np.count_nonzero(np.frombuffer(buffer, np.uint8) == ord(parser.text.newline)))
         problems: dict[int, str] = {}
+        tidy: frozenset[str] = frozenset()
         try:
-            frame = parser.parse(buffer, ARROW_BLOCK_BYTES)
+            frame, tidy = parser.parse_plain(buffer) or (
+                parser.parse(buffer, ARROW_BLOCK_BYTES),
+                tidy,
+            )
             suspect = (
                 len(frame) < lines and parser.has_quotes(buffer) and self._spans[:, 2].min() < 0
             )
         except pa.ArrowInvalid:
             suspect = True
         if suspect or self._may_hold_filler(frame):
-            frame, problems = self._salvage()
-        semicolons = parser.header.separator == ";"
-        return Chunk(frame, span, lines, self._source, problems, semicolons=semicolons)
+            (frame, problems), tidy = self._salvage(), frozenset()
+        hints = Hints(semicolons=parser.header.separator == ";", tidy=tidy)
+        return Chunk(frame, span, lines, self._source, problems, hints=hints)
 
     def _may_hold_filler(self, frame: pl.DataFrame) -> bool:
         """Whether there may be rows of empty cells, or the header again."""
@@ -174,7 +193,7 @@ class _Records:
             return False
         title = parser.header.names[parser.positions[name]]
         fillers = [title, "\ufeff" + title, *(["", " "] if name == parser.label else [])]
-        return frame[name].is_in(fillers).any()
+        return any((frame[name] == filler).any() for filler in fillers)
 
     @cached_property
     def _spans(self) -> np.ndarray:
