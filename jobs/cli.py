@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -10,6 +12,7 @@ import typer
 from clickrank.pipeline.errors import Failure, UserError
 
 FIRST_RANK_HEAD_START_SECONDS = 5
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     help="Click-through-rate ranking: raw logs to a trained, evaluated and served model.",
@@ -234,6 +237,9 @@ def _dispatch() -> None:
 
 
 def main() -> None:
+    # Imports make a million objects and no garbage; looking through them takes over a second.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         _dispatch()
     except Failure as error:

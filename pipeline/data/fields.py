@@ -16,7 +16,7 @@ from clickrank.pipeline.config.features import (
 from clickrank.pipeline.data.cells import times
 from clickrank.pipeline.data.cells.numbers import LARGEST
 from clickrank.pipeline.data.encoder import column_of, feature_columns, weights_name
-from clickrank.pipeline.data.kernels import helper, kernel, take
+from clickrank.pipeline.data.kernels import ONE, helper, kernel, take
 from clickrank.pipeline.data.scaling import MOST_DEVIATIONS, Scaling, compress, raw_numbers
 from clickrank.pipeline.data.split import GOLDEN, mix
 
@@ -130,8 +130,8 @@ class Fields(BaseModel):
         made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
             if any(feature is other for other in self._bucketed):
-                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
-                made[feature.name] = Bags(code_hashes(codes))
+                numbers = table[names[feature.name]].to_numpy()
+                made[feature.name] = Bags(bucket_hashes(numbers, scaling.edges))
         for cross in features.crosses:
             product = partial(crossed, most=cross.max_length)
             made[cross.name] = reduce(product, [made[name] for name in cross.of])
@@ -165,9 +165,28 @@ def id_fields(features: FeatureSettings) -> list[IdField]:
     return fields
 
 
-def bucket_codes(numbers: np.ndarray, scaling: Scaling) -> np.ndarray:
-    codes = np.searchsorted(np.array(scaling.edges, np.float32), numbers, "right")
-    return np.where(np.isnan(numbers), -1, codes)
+def bucket_hashes(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
+    """A number's bucket is how many edges it has reached."""
+    padded = np.full(1 << len(edges).bit_length(), np.inf, np.float32)
+    padded[: len(edges)] = edges
+    hashes = np.zeros(len(numbers), np.uint64)
+    _find_buckets(numbers, padded, code_hashes(np.r_[: len(padded), -1]), hashes)
+    return hashes
+
+
+@kernel
+def _find_buckets(
+    numbers: np.ndarray, edges: np.ndarray, by_bucket: np.ndarray, found: np.ndarray
+) -> None:
+    """A binary search of all the numbers at once, which has no branch to mispredict."""
+    step = np.uint64(len(edges)) >> ONE
+    while step:
+        for index in range(len(numbers)):
+            found[index] += step * np.uint64(edges[found[index] + step - ONE] <= numbers[index])
+        step >>= ONE
+    for index in range(len(numbers)):
+        missing = np.uint64(numbers[index] != numbers[index])
+        found[index] = by_bucket[found[index] + missing * np.uint64(len(edges))]
 
 
 def _sparse(feature: SparseFeature, table: pa.Table, name: str) -> Bags:

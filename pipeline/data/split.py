@@ -53,6 +53,7 @@ class Block(NamedTuple):
     rows: int
     rule: Rule
     drawn: bool
+    whole_part: bool
 
     @property
     def needs(self) -> list[str]:
@@ -85,7 +86,9 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
             for group, start in enumerate(range(0, part.rows, part.block_rows)):
                 rows = min(part.block_rows, part.rows - start)
                 drawn = (len(blocks) - first) % segment.rule.stride == 0
-                blocks.append(Block(uri, group, key + start, rows, segment.rule, drawn))
+                blocks.append(
+                    Block(uri, group, key + start, rows, segment.rule, drawn, rows == part.rows)
+                )
             key += part.rows
     return blocks
 
@@ -99,12 +102,12 @@ def _footer(uri: str) -> pq.FileMetaData:
 
 def read_blocks(blocks: Sequence[Block], columns: Sequence[str]) -> Iterator[pa.Table]:
     """The selected rows of each block."""
-    for uri, run in groupby(blocks, lambda block: block.uri):
+    for (uri, whole_part), run in groupby(blocks, lambda block: (block.uri, block.whole_part)):
         try:
             with storage.reporting("read", uri), storage.open_file(uri) as stream:
                 parquet = pq.ParquetFile(
                     stream,
-                    metadata=_footer(uri),
+                    metadata=None if whole_part else _footer(uri),
                     pre_buffer=storage.is_remote(uri),
                     page_checksum_verification=True,
                 )

@@ -43,12 +43,40 @@ def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFram
     return parquet.select(rows.select(list({path[0] for path in paths.values()})), paths), {}
 
 
+def with_context(
+    context: Mapping[str, Any],
+    candidates: Sequence[Mapping[str, Any]],
+    wanted: Wanted,
+    harmless: set[str],
+) -> tuple[pl.DataFrame, dict[int, str]]:
+    """The candidates as rows. What only the context gives is read once."""
+    own = set().union(*candidates)
+    shared = [name for name in wanted.names if name in context and name not in own]
+    shared = [name for name in shared if "." not in name][: len(wanted.names) - 1]
+    rest = {key: value for key, value in context.items() if key not in shared}
+    others = wanted._replace(names=[name for name in wanted.names if name not in shared])
+    rows = [_merged(rest, candidate) for candidate in candidates] if rest else candidates
+    frame, problems = _from_dicts(rows, others, harmless)
+    once, wrong = dicts.to_frame([context], {name: (name,) for name in shared}, wanted)
+    repeated = [cells.new_from_index(0, len(frame)) for cells in once]
+    return frame.hstack(repeated), problems | wrong
+
+
+def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**context, **candidate}
+    if len(merged) < len(context) + len(candidate):
+        for key in context.keys() & candidate.keys():
+            if isinstance(context[key], Mapping) and isinstance(candidate[key], Mapping):
+                merged[key] = {**context[key], **candidate[key]}
+    return merged
+
+
 def _from_dicts(
     rows: Sequence[Any], wanted: Wanted, harmless: set[str]
 ) -> tuple[pl.DataFrame, dict[int, str]]:
     names, flat = set(wanted.names), set()
     for index, row in enumerate(rows):
-        if not isinstance(row, Mapping):
+        if not isinstance(row, dict | Mapping):  # the first is much quicker to check
             raise BadRow(index, "it is not a mapping of features to values")
         if not names <= row.keys():
             _check_spelling(index, row, names, harmless)

@@ -19,7 +19,7 @@ from clickrank.pipeline.data.window import Run
 from clickrank.pipeline.errors import UserError, suggestion
 from clickrank.pipeline.evaluation.tally import sigmoid
 from clickrank.pipeline.serving.bundle import HEAD, IDS, TABLES, Bundle, find_bundle, map_file
-from clickrank.pipeline.serving.inputs import BadRow, as_frame
+from clickrank.pipeline.serving.inputs import BadRow, as_frame, with_context
 from clickrank.pipeline.serving.tables import Tables
 
 POOLED_BYTES_AT_ONCE = 4 << 20
@@ -33,6 +33,7 @@ class Scorer:
         self, folder: str, bundle: Bundle, threads: int | None = None, verify: bool = True
     ) -> None:
         self.bundle, self._wanted = bundle, bundle.encoder.wanted
+        self._harmless = {bundle.origin.label, *bundle.origin.other_columns}
         self._slots = map_file(folder, bundle, IDS, verify).view(SLOT)
         self._lookup = Lookup(bundle.fitted, bundle.layout, self._slots)
         self.tables = Tables(map_file(folder, bundle, TABLES, verify), bundle.layout)
@@ -58,8 +59,9 @@ class Scorer:
 
     def predict(self, rows: Any) -> np.ndarray:
         """The click probability of each row of a pandas, Polars or Arrow table, or of dicts."""
-        origin = self.bundle.origin
-        frame, problems = as_frame(rows, self._wanted, {origin.label, *origin.other_columns})
+        return self._probabilities(*as_frame(rows, self._wanted, self._harmless))
+
+    def _probabilities(self, frame: pl.DataFrame, problems: dict[int, str]) -> np.ndarray:
         if not len(frame):
             return np.empty(0)
         table, unreadable = self.bundle.encoder.encode(frame)
@@ -77,7 +79,8 @@ class Scorer:
         k: int | None = None,
     ) -> list[tuple[int, float]]:
         """(index, probability) of the best `k` candidates. Each is scored with the context."""
-        probabilities = self.predict([_merged(context, candidate) for candidate in candidates])
+        rows = with_context(context, candidates, self._wanted, self._harmless)
+        probabilities = self._probabilities(*rows)
         best = np.argsort(-probabilities, kind="stable")[:k]
         return list(zip(best.tolist(), probabilities[best].tolist(), strict=True))
 
@@ -108,12 +111,3 @@ class Scorer:
             given = {"pooled": self.tables.pool(arrays), "numbers": arrays.numbers.copy()}
             (logits[first:stop],) = self._head.run(None, {n: given[n] for n in self._inputs})
         return self.bundle.calibration(logits)
-
-
-def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**context, **candidate}
-    if len(merged) < len(context) + len(candidate):
-        for key in context.keys() & candidate.keys():
-            if isinstance(context[key], Mapping) and isinstance(candidate[key], Mapping):
-                merged[key] = {**context[key], **candidate[key]}
-    return merged

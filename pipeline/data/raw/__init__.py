@@ -23,10 +23,10 @@ def read_piece(piece: Piece, written: FileFormat, wanted: Wanted) -> Generator[C
     wanted = wanted._replace(optional=wanted.optional | set(constants))
     with storage.reporting("read", piece.file.uri):
         for chunk in _READERS[kind_of(piece.file, written)](piece, written, wanted):
-            filled = chunk.absent | (wanted.optional - set(chunk.frame.columns))
-            chunk.frame = chunk.frame.with_columns(
-                pl.lit(constants.get(name), pl.String).alias(name) for name in filled
-            )
+            if filled := chunk.absent | (wanted.optional - set(chunk.frame.columns)):
+                chunk.frame = chunk.frame.with_columns(
+                    pl.lit(constants.get(name), pl.String).alias(name) for name in filled
+                )
             chunk.absent -= wanted.optional
             yield chunk
 

@@ -71,7 +71,7 @@ class BadLine(Exception):
 
 
 def empty_frame(names: Sequence[str]) -> pl.DataFrame:
-    return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+    return pl.DataFrame(list(map(pl.Series(dtype=pl.String).alias, names)))
 
 
 def loose(name: str) -> str:
@@ -81,7 +81,7 @@ def loose(name: str) -> str:
 def match_column(name: str, columns: Sequence[str], uri: str) -> str | None:
     """The column of that name or, failing that, the one that differs only in case and spacing."""
     found = [column for column in columns if column == name]
-    if not found:
+    if columns and not found:
         key = loose(name)
         found = [column for column in columns if loose(column) == key]
     if len(found) > 1:

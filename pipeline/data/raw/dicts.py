@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import polars as pl
@@ -33,31 +34,40 @@ def to_frame(
     records: Sequence[Mapping[str, Any]], paths: Mapping[str, Sequence[str]], wanted: Wanted
 ) -> tuple[pl.DataFrame, dict[int, str]]:
     """A column for each of `paths`, with lists as JSON text; and the rows that do not fit."""
-    columns, problems = {}, {}
-    for name, path in paths.items():
-        if len(path) == 1:
-            key = path[0]
-            cells = [record.get(key) for record in records]
-        else:
-            cells = [value_at(record, path) for record in records]
-        for row, cell in enumerate(cells):
-            if cell is None or type(cell) is str:
-                continue
-            try:
-                cells[row] = str(cell) if type(cell) is int else _text(cell, name in wanted.lists)
-            except (TypeError, ValueError) as error:
-                cells[row], problems[row] = None, f"{name}: {error}"
-        try:
-            columns[name] = pl.Series(cells, dtype=pl.String)
-        except (UnicodeError, TypeError):  # JSON can spell half of a surrogate pair
-            mended = [cell and cell.encode(errors="replace").decode() for cell in cells]
-            broken = (row for row, cell in enumerate(cells) if cell != mended[row])
-            problems.update(dict.fromkeys(broken, f"{name}: the text is not valid Unicode"))
-            columns[name] = pl.Series(mended, dtype=pl.String)
+    problems: dict[int, str] = {}
+    columns = [
+        _column(name, _cells(records, path), name in wanted.lists, problems)
+        for name, path in paths.items()
+    ]
     return pl.DataFrame(columns), problems
 
 
+def _cells(records: Sequence[Mapping[str, Any]], path: Sequence[str]) -> list[Any]:
+    if len(path) > 1:
+        return [value_at(record, path) for record in records]
+    key = path[0]
+    return [record.get(key) for record in records]
+
+
+def _column(name: str, cells: list[Any], may_be_list: bool, problems: dict[int, str]) -> pl.Series:
+    if not set(map(type, cells)) <= {str, NoneType}:
+        for row, cell in enumerate(cells):
+            try:
+                cells[row] = str(cell) if type(cell) is int else _text(cell, may_be_list)
+            except (TypeError, ValueError) as error:
+                cells[row], problems[row] = None, f"{name}: {error}"
+    try:
+        return pl.Series(name, cells, pl.String)
+    except (UnicodeError, TypeError):  # JSON can spell half of a surrogate pair
+        mended = [cell and cell.encode(errors="replace").decode() for cell in cells]
+        broken = (row for row, cell in enumerate(cells) if cell != mended[row])
+        problems.update(dict.fromkeys(broken, f"{name}: the text is not valid Unicode"))
+        return pl.Series(name, mended, pl.String)
+
+
 def _text(value: Any, may_be_list: bool) -> str | None:
+    if value is None or type(value) is str:
+        return value
     if hasattr(value, "tolist"):  # NumPy
         value = value.tolist()
     if isinstance(value, list | tuple):
