@@ -130,8 +130,8 @@ class Fields(BaseModel):
         made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
             if any(feature is other for other in self._bucketed):
-                numbers = table[names[feature.name]].to_numpy()
-                made[feature.name] = Bags(bucket_hashes(numbers, scaling.edges))
+                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
+                made[feature.name] = Bags(code_hashes(codes))
         for cross in features.crosses:
             product = partial(crossed, most=cross.max_length)
             made[cross.name] = reduce(product, [made[name] for name in cross.of])
@@ -165,28 +165,22 @@ def id_fields(features: FeatureSettings) -> list[IdField]:
     return fields
 
 
-def bucket_hashes(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
-    """A number's bucket is how many edges it has reached."""
-    padded = np.full(1 << len(edges).bit_length(), np.inf, np.float32)
-    padded[: len(edges)] = edges
-    hashes = np.zeros(len(numbers), np.uint64)
-    _find_buckets(numbers, padded, code_hashes(np.r_[: len(padded), -1]), hashes)
-    return hashes
+def bucket_codes(numbers: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """How many edges each number has reached, or -1 if it is missing."""
+    edges = np.full(1 << len(scaling.edges).bit_length(), np.inf, np.float32)
+    edges[: len(scaling.edges)] = scaling.edges
+    _find_buckets(numbers, edges, codes := np.zeros(len(numbers), np.uint64))
+    return codes.view(np.int64) - np.isnan(numbers)
 
 
 @kernel
-def _find_buckets(
-    numbers: np.ndarray, edges: np.ndarray, by_bucket: np.ndarray, found: np.ndarray
-) -> None:
+def _find_buckets(numbers: np.ndarray, edges: np.ndarray, codes: np.ndarray) -> None:
     """A binary search of all the numbers at once, which has no branch to mispredict."""
     step = np.uint64(len(edges)) >> ONE
     while step:
         for index in range(len(numbers)):
-            found[index] += step * np.uint64(edges[found[index] + step - ONE] <= numbers[index])
+            codes[index] += step * np.uint64(edges[codes[index] + step - ONE] <= numbers[index])
         step >>= ONE
-    for index in range(len(numbers)):
-        missing = np.uint64(numbers[index] != numbers[index])
-        found[index] = by_bucket[found[index] + missing * np.uint64(len(edges))]
 
 
 def _sparse(feature: SparseFeature, table: pa.Table, name: str) -> Bags:

@@ -22,7 +22,7 @@ from clickrank.pipeline.serving.bundle import HEAD, IDS, TABLES, Bundle, find_bu
 from clickrank.pipeline.serving.inputs import BadRow, as_frame, with_context
 from clickrank.pipeline.serving.tables import Tables
 
-POOLED_BYTES_AT_ONCE = 4 << 20
+POOLED_BYTES_AT_ONCE = 2 << 20
 ERRORS_ONLY = 3
 
 

@@ -89,8 +89,7 @@ class Tables:
 
     def rows(self, table: int, rows: np.ndarray) -> np.ndarray:
         """Vector, then linear weight, in fp32."""
-        values = self._rows[table].take(rows, axis=0).astype(np.float32, copy=False)
-        side = self._sides[table]
+        values, side = self._rows[table][rows].astype(np.float32), self._sides[table]
         return values if side is None else np.hstack([values * side[rows, :1], side[rows, 1:]])
 
     def pool(self, arrays: Arrays) -> np.ndarray:
@@ -98,27 +97,31 @@ class Tables:
         pooled = np.zeros((arrays.lengths.shape[1], self._columns[-1]), np.float32)
         start = 0
         for field, stop in enumerate(accumulate(arrays.totals)):
-            # Gathering first lets the cache misses overlap.
-            rows = self.rows(self._tables[field], arrays.ids[start:stop])
+            ids, table = arrays.ids[start:stop], self._rows[self._tables[field]]
+            if table.dtype != np.float32:
+                table = self.rows(self._tables[field], ids)
+                table.flags.writeable = False  # like the map, so that one kernel serves both
+                ids = np.arange(len(ids), dtype=np.int32)
             weights = NO_WEIGHTS if arrays.id_weights is None else arrays.id_weights[start:stop]
-            lengths, column = arrays.lengths[field], self._columns[field]
-            if not len(weights) and len(rows) == len(lengths) and lengths.all():
-                pooled[:, column : column + rows.shape[1]] = rows
-            else:
-                _pool(rows, lengths, weights, pooled, column)
+            _pool(ids, arrays.lengths[field], weights, table, pooled, self._columns[field])
             start = stop
         return pooled
 
 
 @kernel
 def _pool(
-    rows: np.ndarray, lengths: np.ndarray, weights: np.ndarray, pooled: np.ndarray, column: int
+    ids: np.ndarray,
+    lengths: np.ndarray,
+    weights: np.ndarray,
+    table: np.ndarray,
+    pooled: np.ndarray,
+    column: int,
 ) -> None:
     at = 0
-    for bag in range(len(lengths)):
-        into = pooled[bag, column:]
-        for _ in range(lengths[bag]):
-            weight, values = weights[at] if len(weights) else np.float32(1), rows[at]
+    for row in range(len(lengths)):
+        into = pooled[row, column:]
+        for _ in range(lengths[row]):
+            weight, values = weights[at] if len(weights) else np.float32(1), table[ids[at]]
             for index in range(len(values)):
                 into[index] += weight * values[index]
             at += 1
