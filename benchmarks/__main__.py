@@ -2,14 +2,20 @@
 
 import sys
 
-from benchmarks import accuracy, daily, data, scale, scoring, shapes, training
+from benchmarks import accuracy, commands, daily, data, scale, scoring, shapes, training
 
 ALL = {
     function.__name__: function
     for function in (
-        *(training.deep, training.shallow, training.precision, training.race),
+        *(
+            training.deep,
+            training.shallow,
+            training.without_bf16,
+            training.precision,
+            training.race,
+        ),
         *(data.preprocessing, data.formats, data.reader, scoring.scoring),
-        *(shapes.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
+        *(commands.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
         *(accuracy.frappe, accuracy.movielens, daily.replay),
     )
 }

@@ -6,6 +6,8 @@ import shutil
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -31,36 +33,28 @@ def preprocessing():
         headed.write_bytes("\t".join(COLUMNS).encode() + b"\n" + workload.log(rows).read_bytes())
         return peer("fuxictr", "libraries", "fuxictr", "-", "prepare", headed)
 
+    peers = [
+        ("Ray Data", 20_000_000, partial(other, "ray_data")),
+        ("Polars alone: no Ray, counts or checks", 20_000_000, partial(other, "polars_floor")),
+        ("TorchRec's `tsv_to_npys`", 1_000_000, partial(other, "torchrec_npy")),
+        ("FuxiCTR", 1_000_000, fuxictr),
+    ]
     with Table("preprocessing", "by", "rows", "seconds", "rows/s", "ours is", "peak GB") as table:
-        rates = {}
-        for title, rows, measure in [
-            *(("**clickrank**", rows, ours) for rows in (2_000_000, 10_000_000, 20_000_000)),
-            ("Ray Data", 10_000_000, lambda rows: other("ray_data", rows)),
-            (
-                "Ray Data, with 16 MB read blocks",
-                10_000_000,
-                lambda rows: other("ray_data_tuned", rows),
-            ),
-            ("TorchRec's `tsv_to_npys`", 1_000_000, lambda rows: other("torchrec_npy", rows)),
-            ("FuxiCTR", 1_000_000, fuxictr),
-            (
-                "Polars alone: no Ray, counts or checks",
-                20_000_000,
-                lambda rows: other("polars_floor", rows),
-            ),
-        ]:
-            done = measure(rows)
+
+        def add(title, rows, done, our_seconds=None):
             speed = rows / done.seconds
-            ratio = "" if measure is ours else f"{rates.get(rows, rates[20_000_000]) / speed:.2f}x"
-            rates.setdefault(rows, speed) if measure is ours else None
-            table.add(
-                title,
-                f"{rows // 10**6}M",
-                f"{done.seconds:.1f}",
-                rate(speed),
-                ratio,
-                f"{done.peak_gb:.1f}",
-            )
+            ratio = f"{20_000_000 / our_seconds / speed:.2f}x" if our_seconds else ""
+            cells = [f"{done.seconds:.1f}", rate(speed), ratio, f"{done.peak_gb:.1f}"]
+            table.add(title, f"{rows // 10**6}M", *cells)
+
+        own, theirs = [ours(20_000_000)], []
+        for _, rows, measure in peers:
+            theirs.append(measure(rows))
+            own.append(ours(20_000_000))
+        add("**clickrank**", 2_000_000, ours(2_000_000))
+        add("**clickrank**", 20_000_000, sorted(own, key=lambda done: done.seconds)[len(own) // 2])
+        for (title, rows, _), done, around in zip(peers, theirs, pairwise(own), strict=True):
+            add(title, rows, done, sum(mine.seconds for mine in around) / 2)
 
 
 def formats():

@@ -1,7 +1,6 @@
-"""Every command on a small and a large log, and logs of other shapes."""
+"""Logs unlike the reference."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -13,35 +12,6 @@ from benchmarks import workload
 from benchmarks.measure import CLICKRANK, Table, rate, run
 from clickrank.pipeline import storage
 from tests.support.services import SeaweedFS
-
-
-def _every_command(rows):
-    """With `init`'s draft and the defaults."""
-    shutil.rmtree(folder := workload.WORK / "commands", ignore_errors=True)
-    log, config, bundle = workload.log(rows), folder / "run.yaml", folder / "bundle"
-    here = [config, f"output={folder / 'out'}"]
-    commands = {
-        "init": ["init", log, "--label", "label", "--to", config],
-        "run": ["run", *here, *["model.name=fm"] * (rows > 10**6)],
-        "evaluate": ["evaluate", *here],
-        "inspect": ["inspect", folder / "out"],
-        "plan": ["plan", *here, *["model.name=fm"] * (rows > 10**6), "--nodes", 4],
-        "compare": ["compare", folder / "out", folder / "out"],
-        "export": ["export", *here, "--to", bundle],
-        "predict": ["predict", bundle, log, "--to", folder / "scores.parquet"],
-        "explain": ["explain", bundle, log],
-    }
-    for name, command in commands.items():
-        done = run(*CLICKRANK, *command)
-        print(rows, name, done.seconds, flush=True)
-        yield name, f"{done.seconds:.1f} s, {done.peak_gb:.1f} GB"
-
-
-def commands():
-    small, large = (dict(_every_command(rows)) for rows in (10_000, 20_000_000))
-    with Table("commands", "command", "10,000 rows", "20M rows, with FM") as table:
-        for name in small:
-            table.add(f"`{name}`", small[name], large[name])
 
 
 def _shapes(folder):
@@ -69,6 +39,10 @@ def _shapes(folder):
         for n in range(4)
     }
     yield "4 ids of 200 characters", *written("long.csv", 500_000, **urls), list(urls), []
+    rows = 5_000_000
+    distinct = {f"id{n}": np.arange(rows) for n in range(10)}
+    fewer_values = ["features.min_count=1", "model.embedding_dim=3", "train.keep_checkpoints=1"]
+    yield "50M distinct ids", *written("ids.csv", rows, **distinct), list(distinct), fewer_values
     (folder / "small").mkdir()
     for index, rows in enumerate(workload.frame(workload.log(1_000_000)).iter_slices(200)):
         rows.write_csv(folder / f"small/{index}.tsv", separator="\t", include_header=False)

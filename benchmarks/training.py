@@ -1,5 +1,9 @@
 """Training speed, beside each peer."""
 
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 from sklearn.metrics import roc_auc_score
@@ -9,84 +13,110 @@ from benchmarks import workload
 from benchmarks.measure import CLICKRANK, Table, peer, rate, run
 from benchmarks.peers.common import EXPERTS, IDS, NUMBERS, RANK
 
-HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC", "after rows"]
+HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC"]
 LIBRARIES = {"deepctr": "DeepCTR-Torch", "rechub": "torch-rechub", "fuxictr": "FuxiCTR"}
+DEEP = ("deepfm", "dcn", "dcn_v2")
 VARIANTS = {
     "low_rank": ["model.name=dcn_v2", f"model.cross_rank={RANK}"],
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
 }
 NO_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 DEFAULTS = ["model.batch_norm=null", "model.activation=silu"]
+SEEDS = 3
 TARGET_AUC = 0.735
 
 
-def ours(model, *overrides, env=None, rows=workload.ROWS):
-    path = workload.config(f"train-{rows}", workload.log(rows))
+class Epoch(NamedTuple):
+    rate: float
+    windows: list[float]
+    auc: float
+    peak_gb: float
+
+
+def ours(model, *overrides, env=None):
+    path = workload.config(f"train-{workload.ROWS}")
     for old in path.with_suffix("").glob("tensorboard/*"):
         old.unlink()
     chosen = VARIANTS.get(model, [f"model.name={model}"])
-    done, found = (
-        run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides, env=env),
-        workload.metrics(path),
-    )
+    done = run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides, env=env)
+    found = workload.metrics(path)
     events = EventAccumulator(str(path.with_suffix("") / "tensorboard")).Reload()
     windows = [event.value for event in events.Scalars("train/rows_per_second")[1:]]
-    result = {"rate": found["train"]["rows_per_second"], "auc": found["valid"]["auc"]}
-    return result | {"windows": windows, "rows": rows}, done.peak_gb
+    return Epoch(found["train"]["rows_per_second"], windows, found["valid"]["auc"], done.peak_gb)
 
 
 def stock(model, precision, env=None):
     done = peer("torchrec", "stock_torchrec", model, precision, workload.encoded(), env=env)
-    return done.result, done.peak_gb
+    return Epoch(**done.result, peak_gb=done.peak_gb)
 
 
 def library(name, model):
     done = peer(name, "libraries", name, model, "steps", workload.encoded())
-    return done.result, done.peak_gb
+    return Epoch(**done.result, peak_gb=done.peak_gb)
 
 
-def add(table, model, by, measured, our_rate=None):
-    result, peak = measured
-    low, high = np.percentile(result["windows"], [10, 90])
+def add(table, model, by, epochs, ratio=None):
+    low, high = np.percentile([window for epoch in epochs for window in epoch.windows], [10, 90])
     table.add(
         model,
         by,
-        rate(result["rate"]),
-        f"{rate(low)} to {rate(high)}" if low < high else "",
-        f"{our_rate / result['rate']:.2f}x" if our_rate else "",
-        f"{peak:.1f}",
-        f"{result['auc']:.4f}",
-        rate(result["rows"]),
+        rate(np.median([epoch.rate for epoch in epochs])),
+        f"{rate(low)} to {rate(high)}",
+        f"{ratio:.2f}x" if ratio else "",
+        f"{max(epoch.peak_gb for epoch in epochs):.1f}",
+        f"{np.mean([epoch.auc for epoch in epochs]):.4f}",
     )
-    return result["rate"]
+
+
+def side_by_side(table, model, mine, peers, rounds=1):
+    """Ours runs before and after each peer and is set against it so, since machines drift."""
+    own, theirs, ratios = [mine()], defaultdict(list), defaultdict(list)
+    for title, measure in [*peers.items()] * rounds:
+        theirs[title].append(measure())
+        own.append(mine())
+        ratios[title].append((own[-2].rate + own[-1].rate) / 2 / theirs[title][-1].rate)
+    add(table, model, "**clickrank**", own)
+    for title, epochs in theirs.items():
+        add(table, model, title, epochs, np.median(ratios[title]))
 
 
 def deep():
     with Table("deep", *HEADER) as table:
-        for model in ("deepfm", "dcn", "dcn_v2", *VARIANTS):
-            mine = add(table, model, "**clickrank**", ours(model))
-            add(table, model, "TorchRec", stock(model, "fp32"), mine)
-            if model not in VARIANTS:
-                add(table, model, "TorchRec, bf16", stock(model, "bf16"), mine)
-                for name, title in LIBRARIES.items():
-                    add(table, model, title, library(name, model), mine)
+        for model in (*DEEP, *VARIANTS):
+            peers = {"TorchRec": partial(stock, model, "fp32")}
+            if model in DEEP:
+                peers["TorchRec, bf16"] = partial(stock, model, "bf16")
+                peers |= {title: partial(library, n, model) for n, title in LIBRARIES.items()}
+            side_by_side(table, model, partial(ours, model), peers)
+
+
+def without_bf16():
+    with Table("without_bf16", *HEADER) as table:
+        for model in DEEP:
+            peers = {"TorchRec": partial(stock, model, "fp32", NO_BF16)}
+            side_by_side(table, model, partial(ours, model, env=NO_BF16), peers)
 
 
 def precision():
-    """What bf16 costs in AUC, and the speed of a CPU without it."""
-    rows = 1_000_000
-    with Table("precision", *HEADER) as table:
-        for model in ("deepfm", "dcn_v2"):
-            mine = add(table, model, "clickrank", ours(model, *DEFAULTS, rows=rows))
-            add(
-                table,
-                model,
-                "clickrank, fp32",
-                ours(model, *DEFAULTS, "train.precision=fp32", rows=rows),
-                mine,
+    """What bf16 costs in AUC, with the default layers."""
+    header = ["model", "rows/s: bf16, fp32", "AUC in fp32", "lost to bf16", "by seed"]
+    with Table("precision", *header) as table:
+        for model in DEEP:
+            low, full = (
+                [
+                    ours(model, *DEFAULTS, f"train.precision={precision}", f"train.seed={seed}")
+                    for seed in range(SEEDS)
+                ]
+                for precision in ("bf16", "fp32")
             )
-            mine = add(table, model, "clickrank, AVX2", ours(model, env=NO_BF16, rows=rows))
-            add(table, model, "TorchRec, AVX2", stock(model, "fp32", NO_BF16), mine)
+            lost = [b.auc - a.auc for a, b in zip(low, full, strict=True)]
+            table.add(
+                model,
+                ", ".join(rate(np.median([e.rate for e in epochs])) for epochs in (low, full)),
+                f"{np.mean([epoch.auc for epoch in full]):.4f}",
+                f"{np.mean(lost):+.4f}",
+                ", ".join(f"{value:+.4f}" for value in lost),
+            )
 
 
 def text_for(model, split):
@@ -110,24 +140,19 @@ def text_for(model, split):
     return path
 
 
+def native(name, model):
+    scores = workload.WORK / "scores.txt"
+    done = peer(name, "native", model, text_for(model, "train"), text_for(model, "test"), scores)
+    speed = workload.ROWS / done.result["seconds"]
+    auc = roc_auc_score(np.load(workload.encoded())["test_labels"], np.loadtxt(scores))
+    return Epoch(speed, [speed], auc, done.peak_gb)
+
+
 def shallow():
-    labels, scores = np.load(workload.encoded())["test_labels"], workload.WORK / "scores.txt"
     with Table("shallow", *HEADER) as table:
         for model, name in {"lr": "vw", "poly2": "vw", "fm": "xlearn", "ffm": "xlearn"}.items():
-            mine = add(table, model, "**clickrank**", ours(model))
-            done = peer(
-                name, "native", model, text_for(model, "train"), text_for(model, "test"), scores
-            )
-            rates = workload.ROWS / np.array(done.result["seconds"])
-            result = {"rate": np.median(rates), "windows": rates, "rows": workload.ROWS}
-            result["auc"] = roc_auc_score(labels, np.loadtxt(scores))
-            add(
-                table,
-                model,
-                "Vowpal Wabbit" if name == "vw" else "xLearn",
-                (result, done.peak_gb),
-                mine,
-            )
+            peers = {"Vowpal Wabbit" if name == "vw" else "xLearn": partial(native, name, model)}
+            side_by_side(table, model, partial(ours, model), peers, rounds=3)
 
 
 def race():

@@ -17,6 +17,7 @@ MOST_EPOCHS = 12
 CLICKS_FOR_BUCKETS = 2000
 VALIDATIONS_IN_ONE_EPOCH = 4
 ROWS_BETWEEN_VALIDATIONS = 5_000_000
+FIELDS_AT_FULL_RATE = 40
 VECTOR_PENALTIES = {"fm": 15.0, "ffm": 10.0}
 
 
@@ -35,6 +36,8 @@ def choose(config: Config, rows: int, clicks: int) -> dict[str, Any]:
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     steps = -(-rows // batch)
     table_rate = min(0.2, 0.4 / max(fields, 1)) if name == "poly2" else 0.2 if shallow else 0.1
+    if name not in ("lr", "poly2"):  # a step's noise adds up over all pairs of fields
+        table_rate = max(table_rate * min(1, FIELDS_AT_FULL_RATE / max(fields, 1)) ** 2, 0.001)
     chosen: dict[str, Any] = {
         "features.min_count": 5 if rows < 10**8 else 10,
         **transforms,

@@ -8,7 +8,7 @@ IDS = [f"C{i}" for i in range(1, 27)]
 COLUMNS = ["label", *NUMBERS, *IDS]
 BATCH, DIM, FFM_DIM, MLP, CROSS_LAYERS, MIN_COUNT = 4096, 16, 4, [400, 400, 400], 3, 5
 RANK, EXPERTS = 32, 4
-UNTIMED_STEPS, WINDOW_STEPS, TIMED_STEPS = 5, 5, 30
+UNTIMED_STEPS, WINDOW_STEPS = 5, 20
 STEPS_BETWEEN_VALIDATIONS = 50
 
 
@@ -21,21 +21,21 @@ def report(**result):
 
 
 class Clock:
-    """Call it after each optimizer step. It raises `Done` when enough have been timed."""
+    """Call it after each optimizer step. It raises `Done` after one epoch."""
 
-    def __init__(self):
-        self.ticks = []
+    def __init__(self, rows):
+        self.ticks, self._rows = [], rows
 
     def __call__(self, *_):
         self.ticks.append(time.perf_counter())
-        if len(self.ticks) == UNTIMED_STEPS + TIMED_STEPS:
+        if len(self.ticks) * BATCH >= self._rows:
             raise Done
 
     def report(self, auc):
         marks = self.ticks[UNTIMED_STEPS - 1 :: WINDOW_STEPS]
         windows = [WINDOW_STEPS * BATCH / (marks[i + 1] - marks[i]) for i in range(len(marks) - 1)]
-        rate = TIMED_STEPS * BATCH / (marks[-1] - marks[0])
-        report(rate=rate, windows=windows, auc=auc, rows=len(self.ticks) * BATCH)
+        rate = (self._rows - UNTIMED_STEPS * BATCH) / (self.ticks[-1] - marks[0])
+        report(rate=rate, windows=windows, auc=auc)
 
 
 class Race:

@@ -198,8 +198,12 @@ def score(path):
 def main(library, name, mode, *arguments):
     if mode in ("score", "prepare"):
         return {"score": score, "prepare": fuxictr_prepare}[mode](*arguments)
-    watch = c.Clock() if mode == "steps" else c.Race(*map(float, arguments[2:]))
-    train, test, sizes = from_arrays(*arguments) if mode == "steps" else from_logs(*arguments[:2])
+    if mode == "steps":
+        train, test, sizes = from_arrays(*arguments)
+        watch = c.Clock(len(train))
+    else:
+        watch = c.Race(*map(float, arguments[2:]))
+        train, test, sizes = from_logs(*arguments[:2])
     model, fit, predict = globals()[library](name, train, test, sizes)
 
     def validate():

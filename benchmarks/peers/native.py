@@ -23,11 +23,12 @@ def wabbit(name, train, test, scores):
     # Within one namespace, `cc` is each pair once, and each id with itself.
     learn = ["-d", train, "-c", "-b", "24", "--loss_function", "logistic"]
     learn += ["-q", "cc", "-l", "0.05"] if name == "poly2" else []
-    if name == "lr":
-        run(*learn)  # writes the cache that both models then read
-    seconds = [run(*learn) for _ in range(2 if name == "lr" else 0)]
-    seconds += [run(*learn, "-f", f"{scores}.model")]
-    run("-t", "-d", test, "-i", f"{scores}.model", "-p", scores)
+    if not os.path.exists(f"{train}.cache"):
+        run(*learn)
+    seconds = run(*learn)
+    if not os.path.exists(model := f"{train}.{name}"):  # saving is left out of the time
+        run(*learn, "-f", model)
+    run("-t", "-d", test, "-i", model, "-p", scores)
     return seconds
 
 
@@ -47,7 +48,7 @@ def xlearn_seconds(*arguments):
     """From its own table of epochs, which its C++ prints."""
     command = [sys.executable, "-m", "benchmarks.peers.native", "fit", *arguments]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [float(re.search(r"100%.* 1 +[\d.]+ +([\d.]+)", printed)[1])]
+    return float(re.search(r"100%.* 1 +[\d.]+ +([\d.]+)", printed)[1])
 
 
 if __name__ == "__main__":

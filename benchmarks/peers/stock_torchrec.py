@@ -64,9 +64,9 @@ class Model(nn.Module):
         return self.head(self.tables(ids).values(), numbers)
 
 
-def batches(arrays, split, count):
+def batches(arrays, split):
     ids, numbers, labels = (
-        torch.from_numpy(arrays[f"{split}_{kind}"]).split(c.BATCH)[:count]
+        torch.from_numpy(arrays[f"{split}_{kind}"]).split(c.BATCH)
         for kind in ("ids", "numbers", "labels")
     )
     jagged = [
@@ -88,9 +88,10 @@ def main(name, precision, path):
     planner = EmbeddingShardingPlanner(Topology(1, "cpu"), c.BATCH, constraints=fused)
     plan = planner.plan(model, torchrec.distributed.model_parallel.get_default_sharders())
     sharded = DistributedModelParallel(model, device=torch.device("cpu"), plan=plan)
-    adam, clock = torch.optim.Adam(model.head.parameters(), fused=bf16), c.Clock()
+    adam = torch.optim.Adam(model.head.parameters(), fused=bf16)
+    clock = c.Clock(len(arrays["train_labels"]))
     with suppress(c.Done):
-        for ids, numbers, labels in batches(arrays, "train", c.UNTIMED_STEPS + c.TIMED_STEPS):
+        for ids, numbers, labels in batches(arrays, "train"):
             adam.zero_grad()
             with torch.autocast("cpu", enabled=bf16):
                 loss = nn.functional.binary_cross_entropy_with_logits(sharded(ids, numbers), labels)
@@ -98,9 +99,7 @@ def main(name, precision, path):
             adam.step()
             clock()
     with torch.no_grad(), torch.autocast("cpu", enabled=bf16):
-        scores = torch.cat(
-            [sharded(ids, numbers) for ids, numbers, _ in batches(arrays, "test", None)]
-        )
+        scores = torch.cat([sharded(ids, numbers) for ids, numbers, _ in batches(arrays, "test")])
     clock.report(roc_auc_score(arrays["test_labels"], scores.float()))
 
 
