@@ -36,9 +36,8 @@ def _every_command(rows):
     for name, command in commands.items():
         done = run(*CLICKRANK, *command)
         yield f"`{name}`", f"{done.seconds:.1f} s, {done.peak_gb:.1f} GB"
-    for name, seconds in run(
-        sys.executable, "-m", "benchmarks.commands", bundle, log
-    ).result.items():
+    api = run(sys.executable, "-m", "benchmarks.commands", bundle, log)
+    for name, seconds in api.result.items():
         yield f"Python: {name}", f"{seconds:.2f} s"
 
 

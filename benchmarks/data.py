@@ -35,6 +35,7 @@ def preprocessing():
 
     peers = [
         ("Ray Data", 20_000_000, partial(other, "ray_data")),
+        ("Ray Data, with 16 MB read blocks", 20_000_000, partial(other, "ray_data_tuned")),
         ("Polars alone: no Ray, counts or checks", 20_000_000, partial(other, "polars_floor")),
         ("TorchRec's `tsv_to_npys`", 1_000_000, partial(other, "torchrec_npy")),
         ("FuxiCTR", 1_000_000, fuxictr),

@@ -12,6 +12,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from clickrank.jobs.train import train
 from clickrank.models import layers
@@ -125,9 +126,10 @@ def test_fused_dots_equal_full_precision(count, width):
     torch.testing.assert_close(ours[2], theirs[2])
 
 
-@pytest.mark.parametrize("name", ["poly2", "deepfm"])
+@pytest.mark.parametrize("name", ["poly2", "ffm", "deepfm"])
 def test_a_run_with_the_kernels_ends_with_the_same_checkpoint(name, log, tmp_path):
-    train(small(log, tmp_path / "plain", model__name=name))
+    with patch.object(model_module, "is_pipelined", lambda _: True):  # as on one GPU
+        train(small(log, tmp_path / "plain", model__name=name))
     with (
         patch.object(model_module, "FUSED_FROM_LOOKUPS", 0),
         patch.object(
@@ -136,4 +138,15 @@ def test_a_run_with_the_kernels_ends_with_the_same_checkpoint(name, log, tmp_pat
     ):
         train(small(log, tmp_path / "fused", model__name=name))
     assert update.call_count == 10
+    assert_same_tensors(tmp_path / "plain", tmp_path / "fused", 2e-4)
+
+
+def test_one_rank_skips_the_exchange_and_ends_with_the_same_checkpoint(log, tmp_path):
+    settings = {"model__name": "deepfm", "features": {"sparse": ["user", "item"]}}
+    train(small(log, tmp_path / "plain", **settings))
+    with (
+        patch.object(model_module, "FUSED_FROM_LOOKUPS", 0),
+        patch.object(ShardedEmbeddingBagCollection, "input_dist", side_effect=AssertionError),
+    ):
+        train(small(log, tmp_path / "fused", **settings))
     assert_same_tensors(tmp_path / "plain", tmp_path / "fused", 2e-4)

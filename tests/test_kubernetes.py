@@ -7,6 +7,7 @@ import yaml
 
 from clickrank.pipeline.config import parse_config
 from tests.support.kubernetes import FOLDER, OVERLAYS, api_server, manifests, pods_in
+from tests.support.services import wait_for
 
 CREATE = ["create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-n", "strict"]
 
@@ -16,7 +17,8 @@ def kubectl(shared, tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("kubernetes")) as run:
         for crd in shared.glob("k8s-crds/*/*.yaml"):
             run("apply", "--server-side", "-f", crd).check_returncode()
-        run("wait", "--for=condition=Established", "crd", "--all").check_returncode()
+        # `wait` fails at once on a CRD that has no status yet.
+        wait_for(lambda: not run("wait", "--for=condition=Established", "crd", "--all").returncode)
         run("create", "namespace", "strict").check_returncode()
         levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
         run("label", "namespace", "strict", *levels).check_returncode()

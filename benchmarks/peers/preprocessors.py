@@ -21,7 +21,7 @@ def polars_floor(log, folder):
     encode(rows).sink_parquet(f"{folder}/rows.parquet")
 
 
-def ray_data(log, folder):
+def ray_data(log, folder, **read_options):
     from clickrank.pipeline.cluster import connected
 
     with connected() as ray:
@@ -32,7 +32,7 @@ def ray_data(log, folder):
         types = dict.fromkeys(["label", *c.NUMBERS], pa.int64()) | dict.fromkeys(c.IDS, pa.string())
         rows = ray.data.read_csv(
             log,
-            read_options=csv.ReadOptions(column_names=c.COLUMNS),
+            read_options=csv.ReadOptions(column_names=c.COLUMNS, **read_options),
             parse_options=csv.ParseOptions(delimiter="\t"),
             convert_options=csv.ConvertOptions(column_types=types),
         )
@@ -40,6 +40,10 @@ def ray_data(log, folder):
             lambda t: encode(pl.from_arrow(t)).to_arrow(), batch_format="pyarrow"
         )
         rows.write_parquet(folder)
+
+
+def ray_data_tuned(log, folder):
+    ray_data(log, folder, block_size=16 << 20)
 
 
 def torchrec_npy(log, folder):

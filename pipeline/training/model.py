@@ -43,6 +43,11 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def is_pipelined(ranks: Ranks) -> bool:
+    """One CPU rank has no copy or exchange to overlap with its step."""
+    return ranks.device.type == "cuda" or ranks.count > 1
+
+
 class Model:
     def __init__(self, config: Config, layout: Layout, train: Split, ranks: Ranks) -> None:
         self.config, self.layout, self.ranks = config, layout, ranks
@@ -84,9 +89,8 @@ class Model:
         self.optimizers = Optimizers(
             self.network, self._tables.fused_optimizer, list(self._replicas.values()), settings
         )
-        # One CPU rank has no copy or exchange to overlap with its step.
         self._pipeline = None
-        if device.type == "cuda" or ranks.count > 1:
+        if is_pipelined(ranks):
             self._pipeline = TrainPipelineSparseDist(self.sharded, self.optimizers, device)
 
     def initialise(self) -> None:
