@@ -18,10 +18,10 @@ DICTS = 100_000
 
 
 def _every_command(rows):
-    """With `init`'s draft and the defaults."""
+    """With `init`'s draft and FM, whose training hides least of the rest."""
     shutil.rmtree(folder := workload.WORK / "commands", ignore_errors=True)
     log, config, bundle = workload.log(rows), folder / "run.yaml", folder / "bundle"
-    here = [config, f"output={(out := folder / 'out')}"]
+    here = [config, f"output={(out := folder / 'out')}", "model.name=fm"]
     commands = {
         "init": ["init", log, "--label", "label", "--to", config],
         "run": ["run", *here],

@@ -16,6 +16,7 @@ from benchmarks.peers.common import EXPERTS, IDS, NUMBERS, RANK
 HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC"]
 LIBRARIES = {"deepctr": "DeepCTR-Torch", "rechub": "torch-rechub", "fuxictr": "FuxiCTR"}
 DEEP = ("deepfm", "dcn", "dcn_v2")
+LIGHTEST_AND_HEAVIEST = ("deepfm", "dcn_v2")
 VARIANTS = {
     "low_rank": ["model.name=dcn_v2", f"model.cross_rank={RANK}"],
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
@@ -92,16 +93,16 @@ def deep():
 
 def without_bf16():
     with Table("without_bf16", *HEADER) as table:
-        for model in DEEP:
+        for model in LIGHTEST_AND_HEAVIEST:
             peers = {"TorchRec": partial(stock, model, "fp32", NO_BF16)}
             side_by_side(table, model, partial(ours, model, env=NO_BF16), peers)
 
 
 def precision():
     """What bf16 costs in AUC, with the default layers."""
-    header = ["model", "rows/s: bf16, fp32", "AUC in fp32", "lost to bf16", "by seed"]
+    header = ["model", "AUC in fp32", "lost to bf16", "by seed"]
     with Table("precision", *header) as table:
-        for model in DEEP:
+        for model in LIGHTEST_AND_HEAVIEST:
             low, full = (
                 [
                     ours(model, *DEFAULTS, f"train.precision={precision}", f"train.seed={seed}")
@@ -112,7 +113,6 @@ def precision():
             lost = [b.auc - a.auc for a, b in zip(low, full, strict=True)]
             table.add(
                 model,
-                ", ".join(rate(np.median([e.rate for e in epochs])) for epochs in (low, full)),
                 f"{np.mean([epoch.auc for epoch in full]):.4f}",
                 f"{np.mean(lost):+.4f}",
                 ", ".join(f"{value:+.4f}" for value in lost),
@@ -121,7 +121,7 @@ def precision():
 
 def text_for(model, split):
     """In the peer's own format. xLearn gets the ids alone, since it would cross numbers too."""
-    path = workload.WORK / f"{split}.{'vw' if model in ('lr', 'poly2') else model}"
+    path = workload.WORK / f"{split}-{workload.ROWS}.{'vw' if model in ('lr', 'poly2') else model}"
     if not path.exists():
         arrays = np.load(workload.encoded())
         ids = arrays[f"{split}_ids"] + np.cumsum([0, *arrays["sizes"][:-1]])

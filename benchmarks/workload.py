@@ -17,7 +17,7 @@ from benchmarks.peers.common import BATCH, COLUMNS, CROSS_LAYERS, IDS, MIN_COUNT
 
 WORK = ROOT / "runs/benchmarks"
 SHARED = ROOT.parent / "shared"
-ROWS, HELD_OUT_ROWS = 2_000_000, 100_000
+ROWS, HELD_OUT_ROWS = int(os.getenv("BENCHMARK_ROWS", "2000000")), 100_000
 
 
 def log(rows=ROWS, held_out=False):
@@ -80,7 +80,7 @@ def metrics(config_path):
 
 def encoded():
     """The rows as the peers' models take them, with the same id threshold as ours."""
-    if not (path := WORK / "encoded.npz").exists():
+    if not (path := WORK / f"encoded-{ROWS}.npz").exists():
         frames = {"train": frame(log()), "test": frame(held_out())}
         frames = {name: f.with_columns(pl.col(IDS).fill_null("")) for name, f in frames.items()}
         counts = [frames["train"][name].value_counts() for name in IDS]
