@@ -151,6 +151,7 @@ def test_plain_text_is_cut_as_arrow_cuts_it_and_all_else_is_declined(
             assert not tidy or ids.tidied(column).equals(column)
 
 
+@patch.object(delimited, "PLAIN_FROM_BYTES", 8)
 def test_a_long_plain_file_names_its_line_that_is_not_utf8(tmp_path):
     (tmp_path / "a.csv").write_bytes(b"y,x\n" + b"1,abc\n" * 9000 + b"1,\xe9\n" + b"0,d\n" * 9000)
     job = Scan(ENCODER, ENCODER.wanted, cells_of, 0)

@@ -11,10 +11,8 @@ import xxhash
 
 from clickrank.pipeline.config.features import MAX_LIST_LENGTH
 from clickrank.pipeline.data.cells.common import MISSING_IDS, Context, stacked
-from clickrank.pipeline.data.kernels import kernel
 
 MISSING = int(np.uint64(xxhash.xxh3_64_intdigest(b"")).view(np.int64))
-HASHES_IN_CACHE = 2048
 LOOKS_LIKE_ARRAY = r"""(?s)^\s*\[\s*(["'\d\-\]]|null|true|false)(.*\])?\s*$"""
 
 
@@ -54,20 +52,11 @@ def _hash() -> pl.Expr:
 def hash_text(text: pl.Series, context: Context, tidy: bool = False) -> np.ndarray:
     """As of `canonical(text)`, but missing ids are quicker to find by their hashes."""
     hashes = (text if tidy else tidied(text)).to_frame("id").select(_hash())
-    values = hashes.to_series().to_numpy(writable=True)
+    values = hashes.to_series().to_numpy().view(np.int64)
     spellings = MISSING_IDS + context.written.missing
-    known = np.array([xxhash.xxh3_64_intdigest(s.encode()) for s in spellings], np.uint64)
-    _replace(values.view(np.int64), known.view(np.int64), MISSING)
-    return values.view(np.int64)
-
-
-@kernel
-def _replace(values: np.ndarray, unwanted: np.ndarray, by: int) -> None:
-    for top in range(0, len(values), HASHES_IN_CACHE):
-        tile = values[top : top + HASHES_IN_CACHE]
-        for value in unwanted:
-            for index in range(len(tile)):
-                tile[index] = by if tile[index] == value else tile[index]
+    known = pl.Series([xxhash.xxh3_64_intdigest(s.encode()) for s in spellings], dtype=pl.UInt64)
+    missing = hashes.to_series().is_in(known.implode())
+    return np.where(missing.to_numpy(), MISSING, values) if missing.any() else values
 
 
 def hash_ids(columns: Sequence[pl.Series], context: Context) -> np.ndarray:

@@ -29,7 +29,8 @@ from clickrank.pipeline.errors import UserError
 SEPARATORS = "\t,;|"
 MAX_TITLE_LINES = 20
 ARROW_BLOCK_BYTES = 1 << 20
-PLAIN_FROM_BYTES = 16 << 10
+PLAIN_FROM_BYTES = 3 << 20
+"""Only a long file wins back the second that loading numba takes."""
 
 
 class Header(NamedTuple):
