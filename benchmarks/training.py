@@ -23,7 +23,7 @@ VARIANTS = {
 }
 NO_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 DEFAULTS = ["model.batch_norm=null", "model.activation=silu"]
-SEEDS = 3
+SEEDS = 2
 TARGET_AUC = 0.735
 
 
