@@ -237,7 +237,7 @@ def _dispatch() -> None:
 
 
 def main() -> None:
-    # Imports make a million objects and no garbage; looking through them takes over a second.
+    # Imports make many objects and little garbage, so looking through them only slows the start.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:

@@ -23,20 +23,22 @@ def fuse(sharded: Any) -> None:
     """Puts the kernels into a `ShardedEmbeddingBagCollection`, wherever they suit."""
     kind = SplitTableBatchedEmbeddingBagsCodegen
     modules = [m for lookup in sharded._lookups for m in lookup.modules() if isinstance(m, kind)]
-    for module in filter(FusedTables.suits, modules):
+    suited = list(filter(FusedTables.suits, modules))
+    for module in suited:
         module.forward = FusedTables(module)
-    if sharded._env.world_size > 1 or len(modules) != 1 or len(sharded._lookups) > 1:
+    alone = sharded._env.world_size == 1 and len(sharded._lookups) == 1
+    if not alone or not len(modules) == len(suited) == 1:
         return
     # One rank has nothing to exchange, and going through the motions takes as long as LR's step.
     exchanging, keys = sharded.forward, sharded._embedding_shardings[0].feature_names()
 
     def forward(ids: KeyedJaggedTensor) -> Any:
-        if ids.keys() != keys or keys != sharded._embedding_names:
+        if ids.keys() != keys:
             return exchanging(ids)
         pooled = modules[0].forward(ids.values(), ids.offsets(), ids.weights_or_none())
         return KeyedTensor(keys, sharded._embedding_dims, pooled)
 
-    if FusedTables.suits(modules[0]):
+    if keys == sharded._embedding_names:
         sharded.forward = forward
 
 
