@@ -59,6 +59,6 @@ def kernel(function: Function) -> Function:
 
 @kernel
 def take(values: np.ndarray, places: np.ndarray, into: np.ndarray) -> None:
-    """NumPy's `take` at three times the speed, since the places are trusted."""
+    """Quicker than NumPy's `take`, since the places are trusted."""
     for index in range(len(places)):
         into[index] = values[np.uint64(places[index])]

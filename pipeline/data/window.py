@@ -34,7 +34,7 @@ def join_floats(runs: Sequence[Run], into: np.ndarray) -> None:
 def join_lengths(runs: Sequence[Run], into: np.ndarray) -> None:
     at = 0
     for window, first, stop in runs:
-        lengths = 1 if window.offsets is None else np.diff(window.offsets[:, first : stop + 1])
+        lengths = np.diff(cast(np.ndarray, window.offsets)[:, first : stop + 1])
         into[:, at : (at := at + stop - first)] = lengths
 
 

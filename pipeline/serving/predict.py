@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from clickrank.pipeline import progress, storage
-from clickrank.pipeline.cluster import Cluster, cores, running_ahead
+from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.data.pieces import Encoded, Scan, absent_from_all, work_in
 from clickrank.pipeline.data.raw import RawFile
@@ -25,8 +25,6 @@ from clickrank.pipeline.serving.bundle import Bundle
 from clickrank.pipeline.serving.scorer import Scorer
 
 PROBABILITY = "probability"
-WORTH_RAY_BYTES = 1 << 30
-"""Higher than for preprocessing, since threads can share the head's work."""
 ROW_GROUP_ROWS = 1 << 18
 BAD_ROWS_SHOWN = 20
 FORMULA = r"(?s)^(\s*(?:[=@]|[-+].*[^\w.,+\-\s]))"
