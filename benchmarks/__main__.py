@@ -2,7 +2,18 @@
 
 import sys
 
-from benchmarks import accuracy, commands, daily, data, scale, scoring, shapes, shortcuts, training
+from benchmarks import (
+    accuracy,
+    commands,
+    daily,
+    data,
+    labels,
+    scale,
+    scoring,
+    shapes,
+    shortcuts,
+    training,
+)
 
 ALL = {
     function.__name__: function
@@ -12,6 +23,7 @@ ALL = {
         *(data.preprocessing, data.formats, data.reader, scoring.scoring),
         *(commands.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
         *(accuracy.frappe, accuracy.movielens, daily.replay),
+        *(labels.census, labels.kuairand),
     )
 }
 

@@ -36,8 +36,12 @@ def run(
     `config` is a YAML file or its contents; `overrides` maps dotted keys to values.
     """
     from clickrank.jobs.train import train
+    from clickrank.pipeline import progress
 
-    return train(_config(config, overrides), restart) or {}
+    metrics = train(_config(config, overrides), restart) or {}
+    for warning in metrics.get("warnings", ()):
+        progress.say(f"Warning: {warning}")
+    return metrics
 
 
 def export(
@@ -51,7 +55,8 @@ def export(
     from clickrank.pipeline.config.load import checked_uri
     from clickrank.pipeline.training.export import export
 
-    export(_config(config, overrides).output, checked_uri(fspath(to)), tables)
+    checked = _config(config, overrides)
+    export(checked.output, checked_uri(fspath(to)), tables, checked.serving.weights)
 
 
 def load(bundle: Path, *, threads: int | None = None, verify: bool = True) -> Scorer:

@@ -139,11 +139,12 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy it over.")] = None,
     max_bad_rows: Annotated[int, typer.Option(min=0, help="Leave this many unscored.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Overwrite a file of other rows.")] = False,
+    where: Annotated[bool, typer.Option("--where", help="Keep only data.where's rows.")] = False,
 ) -> None:
-    """Score a log, in order, into the column `probability`."""
+    """Score a log, in order, into the column `probability`, and one for each of several labels."""
     from clickrank.jobs import predict
 
-    predict.main(bundle, log, to, keep or [], max_bad_rows, overrides or [], force)
+    predict.main(bundle, log, to, keep or [], max_bad_rows, overrides or [], force, where)
 
 
 @app.command()
@@ -169,17 +170,23 @@ def explain(
     overrides: Formats = None,
     top: Annotated[int, typer.Option(min=1, help="Weights and pairs to show.")] = 15,
     rows: Annotated[int, typer.Option(min=1, help="To sample from the log.")] = 20_000,
+    label: Annotated[str | None, typer.Option(help="Explain this label alone.")] = None,
 ) -> None:
     """Show each feature's importance, and the largest weights, on a labelled log."""
     from clickrank.jobs import explain
 
-    explain.main(bundle, log, top, rows, overrides or [])
+    explain.main(bundle, log, top, rows, overrides or [], label)
 
 
 @app.command()
 def compare(
     runs: Annotated[list[str], typer.Argument(help="Outputs or configs; the first is the base.")],
-    metric: Annotated[Literal["auc", "logloss"], typer.Option(help="Decides the verdict.")] = "auc",
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            help="Any metric, to decide. By default request_auc, or without requests auc."
+        ),
+    ] = None,
     split: Annotated[Literal["valid", "test"] | None, typer.Option()] = None,
     level: Annotated[float, typer.Option(min=0.5, max=0.9999)] = 0.95,
 ) -> None:

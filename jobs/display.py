@@ -1,6 +1,7 @@
 """Results as tables on standard output."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 from rich.console import Console
@@ -8,11 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.errors import printable
-from clickrank.pipeline.evaluation.report import figure
+from clickrank.pipeline.evaluation.report import figure, titles
+from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.splitting import Splits
 
 WIDTH_OFF_A_TERMINAL = 200
+IN_REPORT_ONLY = {"click_rate", "mean", "ndcg", "pr_auc", "normalized_entropy", "calibration_error"}
 
 
 def print_table(
@@ -21,7 +25,7 @@ def print_table(
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
         table.add_column(
-            title, justify="left" if index < text_columns else "right", overflow="fold"
+            Text(title), justify="left" if index < text_columns else "right", overflow="fold"
         )
     for row in rows:
         table.add_row(*(Text(_one_line(c) if isinstance(c, str) else figure(c)) for c in row))
@@ -40,19 +44,35 @@ def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.2%}"
 
 
-def print_splits(splits: Splits) -> None:
-    named = {"train": splits.train, "valid": splits.valid, "test": splits.test}
-    rows = ([n, s.rows, s.clicks, percent(s.clicks / s.rows)] for n, s in named.items() if s.rows)
-    print_table(["", "rows", "clicks", "click rate"], rows)
+def print_splits(splits: Splits, data: DataSettings) -> None:
+    named = {n: s for n, s in vars(splits).items() if isinstance(s, Split) and s.rows}
+    if data.one_plain_label:
+        rows = ([n, s.rows, s.clicks, percent(s.clicks / s.rows)] for n, s in named.items())
+        print_table(["", "rows", "clicks", "click rate"], rows)
+    else:
+        means = (
+            [n, s.rows, *(t.mean if t.weight else None for t in s.totals)] for n, s in named.items()
+        )
+        print_table(["", "rows", *(f"mean {printable(name)}" for name in data.label_names)], means)
 
 
 def print_metrics(metrics: dict[str, Any] | None, output: str) -> None:
+    """Prints a run's summary. Any warning comes last, where it is least easily missed."""
     if metrics is None:
         return
-    keys = ["rows", "auc", "logloss", "predicted_over_observed"]
-    splits = [name for name in ("valid", "test") if metrics[name]["rows"]]
-    header = ["", "rows", "AUC", "logloss", "predicted/observed"]
-    print_table(header, ([name, *(metrics[name][key] for key in keys)] for name in splits))
+    by_kind: dict[tuple[tuple[str, str], ...], list[list[Any]]] = {}
+    labels = list(metrics["valid"]["labels"])
+    for label, split in product(labels, ("valid", "test")):
+        if (found := metrics[split]["labels"][label])["rows"]:
+            columns = {
+                key: title for key, title in titles(found).items() if key not in IN_REPORT_ONLY
+            }
+            name = f"{label}, {split}" if len(labels) > 1 else split
+            by_kind.setdefault(tuple(columns.items()), []).append([name, *map(found.get, columns)])
+    for header, rows in by_kind.items():
+        print_table(["", *(title for _, title in header)], rows)
     train = metrics["train"]
     print(f"Trained on {train['kept_rows']:,} rows at {train['rows_per_second']:,.0f} rows/s.")
     show(f"See metrics.json and {storage.join(output, 'report.html')}")
+    for warning in metrics["warnings"]:
+        show(f"Warning: {warning}")

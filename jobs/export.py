@@ -6,9 +6,9 @@ from clickrank.pipeline.serving.bundle import Precision
 
 
 def main(path: str, overrides: list[str], to: str, precision: Precision) -> None:
-    output = load_config(path, overrides).output
+    config = load_config(path, overrides)
     from clickrank.pipeline.training.export import export
 
-    bundle = export(output, checked_uri(to), precision)
+    bundle = export(config.output, checked_uri(to), precision, config.serving.weights)
     size = decimal(sum(file.size for file in bundle.files.values()))
     show(f"Wrote {bundle.origin.model} to {to}: version {bundle.version}, {size}")

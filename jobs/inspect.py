@@ -27,10 +27,9 @@ def main(path: str, label: str | None, overrides: list[str]) -> None:
             exits.enter_context(in_use(config))
             folder, manifest = prepared_folder(config), prepare(config, cluster)
         splits = make_splits(manifest.config.data, manifest, folder, scratch, cluster)
-        chosen = defaults.choose(manifest.config, splits.train.rows, splits.train.clicks)
-        features = defaults.filled(manifest.config, chosen).features
-        found = list(profile(features, splits, cluster))
-    print_splits(splits)
+        chosen = defaults.choose(manifest.config, splits.train)
+        found = list(profile(defaults.filled(manifest.config, chosen), splits, cluster))
+    print_splits(splits, manifest.config.data)
     print()
     header = ["feature", "kind", "missing", "distinct", "coverage", "unseen in valid"]
     rows = (

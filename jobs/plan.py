@@ -23,7 +23,7 @@ def main(
         job = preprocess(config, cluster)
     from clickrank.pipeline.training import builder, planning
 
-    layout = builder.build_layout(job.config, job.fitted, job.splits.train.rows)
+    layout = builder.build_layout(job.config, job.fitted, job.splits.train.impressions)
     tables = {table.name: table for table in layout.tables}
     for name, _, rows in (size.rpartition("=") for size in sizes):
         if name not in tables or not rows.isdigit() or not 0 < int(rows) <= MAX_TABLE_ROWS:

@@ -13,11 +13,13 @@ def main(
     max_bad_rows: int,
     overrides: list[str],
     force: bool = False,
+    where: bool = False,
 ) -> None:
     (folder, bundle), files = (
         find_bundle(checked_uri(path)),
         find_files([checked_source(log)], "LOG"),
     )
     written = format_of_logs(bundle, files[0], overrides)
-    rows = predict(folder, bundle, files, written, checked_uri(to), keep, max_bad_rows, force)
+    target = checked_uri(to)
+    rows = predict(folder, bundle, files, written, target, keep, max_bad_rows, force, where)
     show(f"Wrote {rows:,} rows to {to}")

@@ -9,4 +9,4 @@ def main(path: str, overrides: list[str]) -> None:
     config = load_config(path, overrides)
     with in_use(config), Cluster() as cluster:
         splits = preprocess(config, cluster).splits
-    print_splits(splits)
+    print_splits(splits, config.data)

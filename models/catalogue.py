@@ -73,7 +73,8 @@ class ModelSpec:
     deep: bool = True
     """Whether its head puts the numbers through hidden layers. Such a head can learn a number's
     curve by itself, so on a large log its numbers are not bucketed. It also makes the fused kernel
-    prepare `Inputs.joined()`, which costs a head that never calls that only some time."""
+    prepare `Inputs.joined()`, which costs a head that never calls that only some time. Only a deep
+    head may be given several labels."""
     second_order: SecondOrder | None = None
     """Which of `Inputs.pairwise_dots()` and `Inputs.field_aware_dots()` is a term of its logit.
     `explain` lists the pairs of ids that add most to that term, and a fused kernel computes it.

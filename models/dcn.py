@@ -3,8 +3,9 @@ from torch import Tensor, nn
 
 from clickrank.models.head import Head, Inputs, Needs, Shape
 from clickrank.models.interactions import dots
-from clickrank.models.layers import MLP, Logit
+from clickrank.models.layers import Logit
 from clickrank.models.settings import ModelSettings
+from clickrank.models.sharing import hidden_layers
 
 
 class CrossNetwork(nn.Module):
@@ -37,7 +38,8 @@ class VectorCross(CrossNetwork):
         """Equals `logit(self(x0))`, without ever forming the [batch, width] output."""
         products = dots(x0, torch.cat([self.weight, logit.weight]))
         multiple, shift = self._through_layers(products)
-        return multiple * products[:, -1] + (shift * logit.weight).sum()
+        own = products[:, len(self.weight) :]
+        return (multiple[:, None] * own + (shift * logit.weight).sum(1)).squeeze(1)
 
     def _through_layers(self, products: Tensor) -> tuple[Tensor, Tensor]:
         """From each layer's x_0 . w_l, the last layer as `multiple * x_0 + shift`."""
@@ -54,11 +56,12 @@ class DCN(Head):
 
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
         super().__init__(settings, shape)
+        labels = len(shape.labels)
         self.cross = self.cross_network(shape.joined, settings)
-        self.mlp = MLP(shape.joined, settings)
-        self.logit = Logit(self.mlp.width)
+        self.mlp = hidden_layers(shape.joined, settings, labels)
+        self.logit = Logit(self.mlp.width, labels)
         parallel = settings.structure == "parallel"
-        self.cross_logit = Logit(shape.joined) if parallel else None
+        self.cross_logit = Logit(shape.joined, labels) if parallel else None
 
     @staticmethod
     def cross_network(width: int, settings: ModelSettings) -> CrossNetwork:
@@ -69,9 +72,9 @@ class DCN(Head):
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:
         return Needs(linear=settings.first_order)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         x0 = inputs.joined()
         if self.cross_logit is None:
-            return inputs.linear + self.logit(self.mlp(self.cross(x0), inputs.real))
+            return inputs.plus_linear(self.logit(self.mlp(self.cross(x0), inputs.real)))
         crossed = self.cross.logit(x0, self.cross_logit)
-        return inputs.linear + crossed + self.logit(self.mlp(x0, inputs.real))
+        return inputs.plus_linear(crossed + self.logit(self.mlp(x0, inputs.real)))

@@ -11,5 +11,5 @@ class FactorizationMachine(Head):
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:
         return Needs(equal_dims=True)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: Inputs) -> Tensor | dict[str, Tensor]:
         return inputs.linear + inputs.pairwise_dots()

@@ -53,21 +53,31 @@ class Inputs:
     def __init__(
         self,
         shape: Shape,
-        linear: Tensor,
+        linears: Tensor,
         vectors: Tensor,
         dense: dict[str, Tensor],
         sequences: dict[str, IdSequence],
         real: Tensor | None,
     ) -> None:
         self._shape, self._vectors = shape, vectors
-        self.linear = linear
-        """[batch]: the bias, plus the sum of w_i x_i if the head needs linear weights."""
+        self.linears = linears
+        """[batch, label]: the bias, plus the sum of w_i x_i if the head needs linear weights."""
         self.dense = dense
         """[batch, width] for each group of dense values."""
         self.sequences = sequences
         """One for each feature in `Needs.sequences`."""
         self.real = real
         """[batch]: 1 for a row of the log and 0 for padding. None if no rank has padding."""
+
+    @property
+    def linear(self) -> Tensor:
+        """[batch]: the main label's column of `linears`."""
+        return self.linears[:, 0]
+
+    def plus_linear(self, logits: Tensor) -> dict[str, Tensor]:
+        """Adds each label's linear term to [batch, label], or to [batch] if there is one label."""
+        total = self.linears + (logits if logits.dim() > 1 else logits[:, None])
+        return dict(zip(self._shape.labels, total.unbind(1), strict=True))
 
     @property
     def vectors(self) -> Tensor:
@@ -87,7 +97,7 @@ class Inputs:
 
     def joined(self) -> Tensor:
         """[batch, Shape.joined]: the pooled vectors and the dense values, as an MLP's input."""
-        dtype = product_dtype(self.linear)
+        dtype = product_dtype(self.linears)
         return torch.cat([part.to(dtype) for part in (self.vectors, *self.dense.values())], dim=1)
 
     def pairwise_dots(self) -> Tensor | float:

@@ -22,16 +22,17 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 class Logit(nn.Linear):
     """The last layer of a head: [batch, width] -> [batch].
 
+    For several labels it gives [batch, label], from either [batch, width] or [batch, label, width].
     It has no bias, since `Inputs.linear` has one, and it starts small, so that a deep model begins
     close to its linear part.
     """
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1, bias=False)
+    def __init__(self, width: int, labels: int = 1) -> None:
+        super().__init__(width, labels, bias=False)
         self.weight.data *= 0.1
 
     def forward(self, x: Tensor) -> Tensor:
-        return dots(x, self.weight).squeeze(1)
+        return (x * self.weight).sum(2) if x.dim() > 2 else dots(x, self.weight).squeeze(1)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -63,6 +64,20 @@ class BatchNorm(nn.BatchNorm1d):
         return torch.addcmul(self.bias, centered, scale).to(x.dtype)
 
 
+class Dropout(nn.Dropout):
+    """Dropout that draws four 16-bit numbers from each random integer, when it is on a CPU.
+
+    Torch's own draws one number at a time there, which took a third of a training step.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        words = torch.randint(-(2**63), 2**63 - 1, [-(-x.numel() // 4)])
+        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+        return x * (draws >= round(self.p * 2**16) - 2**15).to(x.dtype).div_(1 - self.p)
+
+
 class MLP(nn.Module):
     """Each hidden layer is a product, batch norm if asked for, the activation, then dropout."""
 
@@ -75,7 +90,7 @@ class MLP(nn.Module):
         self.linears = nn.ModuleList(nn.Linear(a, b, bias=not normed) for a, b in pairwise(widths))
         self.norms = nn.ModuleList(BatchNorm(b) for b in widths[1:] if normed)
         self.activation = ACTIVATIONS[settings.activation]()
-        self.dropout = nn.Dropout(settings.dropout or 0)
+        self.dropout = Dropout(settings.dropout or 0)
 
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         for index, linear in enumerate(self.linears):

@@ -2,10 +2,12 @@
 
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, model_validator
 from pydantic import Field as Constraint
+
+from clickrank.models.links import Link
 
 PAIRS = "(pairs)"
 """The name of POLY2's field and table."""
@@ -14,13 +16,14 @@ NUMBERS = "numbers"
 
 
 class Table(BaseModel):
-    """An embedding table. A row is an id's vector, then its linear weight, so one lookup fetches
-    both. Several fields may share a table."""
+    """An embedding table. A row is an id's vector, then its linear weight for each label, so one
+    lookup fetches them all. Several fields may share a table."""
 
     name: str
     rows: int
     dim: int
-    linear: bool
+    linear: int
+    """How many linear weights a row has: one for each label, or none."""
 
     @property
     def width(self) -> int:
@@ -69,7 +72,7 @@ class FieldGroup(NamedTuple):
     dim: int
     """The length of their vectors, or 0 if those are unused."""
     linear_at: int | None
-    """The column of their linear weight, or None if that is unused."""
+    """The column of their first linear weight, or None if those are unused."""
     sequence: str | None
 
 
@@ -111,6 +114,10 @@ class Layout(BaseModel):
     fields: list[Field]
     """The features with ids, then the positions of each sequence, then POLY2's pairs."""
     labels: list[str] = Constraint(min_length=1)
+    links: dict[str, Link] = {}
+    """For each label. Those that are left out are binary."""
+    positions: int = 0
+    """How many positions the model tells apart, or 0 if it has no part for them."""
     dense: dict[str, int]
     """The width of each dense group in a batch. There is always one named `NUMBERS`."""
     linear_numbers: list[int]
@@ -128,6 +135,11 @@ class Layout(BaseModel):
         if isinstance(stored, dict) and "dense" not in stored:
             return {**stored, "dense": {NUMBERS: stored.get("numbers")}}
         return stored
+
+    @model_validator(mode="after")
+    def _links_each_label(self) -> Self:
+        self.links = {name: self.links.get(name, Link()) for name in self.labels}
+        return self
 
     @property
     def width(self) -> int:

@@ -1,5 +1,6 @@
 """Everything after the tables: from pooled rows and dense values to each label's logits."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor, nn
 
 from clickrank.models.head import Head, IdSequence, Inputs
 from clickrank.models.layout import NUMBERS, Layout
+from clickrank.models.losses import conditioned
+from clickrank.models.position import PositionBias
 
 NUMBER_GAIN = 10.0
 """Multiplies the numbers' linear weights. Adam moves a weight by about its rate a step, which on
@@ -48,7 +51,8 @@ class Unpack(nn.Module):
         real: Tensor | None,
         penalty: Penalty | None,
     ) -> tuple[Inputs, Tensor]:
-        linear, cost = pooled.new_zeros(pooled.shape[0]), pooled.new_zeros(())
+        labels = len(self.shape.labels)
+        linear, cost = pooled.new_zeros(pooled.shape[0], labels), pooled.new_zeros(())
         vectors, sequences = [], {}
         widths = [group.size * group.width for group in self.groups]
         # A split has one gradient buffer for all its parts, where each slice would have its own.
@@ -66,10 +70,10 @@ class Unpack(nn.Module):
                 squares = (vector * vector).sum(2)
                 cost = cost + penalty.vectors * (penalty.rarity[:, group.fields] * squares).sum()
             if group.linear_at is not None:
-                weights = rest[:, :, group.linear_at - group.dim]
+                weights = rest.narrow(2, group.linear_at - group.dim, labels)
                 linear = linear + weights.sum(1)
                 if penalty:
-                    squares = weights * weights
+                    squares = (weights * weights).sum(2)
                     cost = cost + penalty.linear * (penalty.rarity[:, group.fields] * squares).sum()
         vectors = vectors or [pooled[:, :0]]
         side_by_side = torch.cat(vectors, dim=1) if len(vectors) > 1 else vectors[0]
@@ -83,13 +87,14 @@ class Network(nn.Module):
     what `export` writes to ONNX; the tables stay outside, since they may not fit on one machine.
     """
 
-    def __init__(self, layout: Layout, head: Head, base_logit: float = 0.0) -> None:
+    def __init__(self, layout: Layout, head: Head, base_logits: Sequence[float] = ()) -> None:
         super().__init__()
         self.unpack: nn.Module = Unpack(layout)
-        self.head, self.labels = head, layout.labels
-        self.bias = nn.Parameter(torch.tensor([base_logit]))
+        self.head, self.labels, self.links = head, layout.labels, layout.links
+        self.bias = nn.Parameter(torch.tensor(base_logits or [0.0] * len(self.labels)))
+        self.position = PositionBias(layout) if layout.positions else None
         self._linear_numbers, self._deep_numbers = layout.linear_numbers, layout.deep_numbers
-        count = len(layout.linear_numbers)
+        count = len(self.labels) * len(layout.linear_numbers)
         self.number_weights = nn.Parameter(torch.zeros(count)) if count else None
 
     def forward(
@@ -100,7 +105,7 @@ class Network(nn.Module):
         real: Tensor | None = None,
         penalty: Penalty | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Gives each label's logits, [batch], and the penalty to add to the loss.
+        """Gives the head's logits, [batch] for each label, and the penalty to add to the loss.
 
         `pooled` is [batch, Layout.width], `dense` has the groups of `Layout.dense`, and `lengths`
         says how many ids each row has in each sequence.
@@ -108,12 +113,22 @@ class Network(nn.Module):
         numbers = dense[NUMBERS]
         dense = {**dense, NUMBERS: _columns(numbers, self._deep_numbers)}
         inputs, cost = self.unpack(pooled, dense, lengths, real, penalty)
-        inputs.linear = inputs.linear + self.bias
+        inputs.linears = inputs.linears + self.bias
         if self.number_weights is not None:
-            weighted = _columns(numbers, self._linear_numbers) * self.number_weights
-            inputs.linear = inputs.linear + NUMBER_GAIN * weighted.sum(1)
+            weights = self.number_weights.view(len(self.labels), -1)
+            weighted = _columns(numbers, self._linear_numbers)[:, None] * weights
+            inputs.linears = inputs.linears + NUMBER_GAIN * weighted.sum(2)
         logits = self.head(inputs)
         return logits if isinstance(logits, dict) else {self.labels[0]: logits}, cost
+
+    def outcomes(self, logits: dict[str, Tensor], positions: Tensor) -> dict[str, Tensor]:
+        """From the head's logits, those of what happens when the rows are shown at `positions`.
+
+        Position 0 is the first. Only a model that was trained with `data.position` reads them.
+        """
+        logits = {name: logits[name].to(self.bias.dtype) for name in self.labels}
+        placed = logits if self.position is None else self.position(logits, positions)
+        return conditioned(self.links, placed)
 
 
 def _columns(numbers: Tensor, picked: list[int]) -> Tensor:

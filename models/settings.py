@@ -24,7 +24,11 @@ class Settings(BaseModel):
 
 
 class ModelSettings(Settings):
-    """The keys of all models. Each ignores the others' keys, so one config can try them all."""
+    """The keys of all models. Each ignores the others' keys, so one config can try them all.
+
+    The daily loop names a folder by a hash of these, so a key that format 1 lacked is left out of
+    that hash while it has its default.
+    """
 
     name: str = "dcn_v2"
     """lr, poly2, fm, ffm, deepfm, dcn, dcn_v2, or `module:Class` for a head of your own."""
@@ -56,6 +60,18 @@ class ModelSettings(Settings):
     """DCN-v2: use a mixture of this many low-rank experts."""
     gate: Literal["softmax", "sigmoid"] = "softmax"
     """DCN-v2: how the experts are mixed."""
+    sharing: Literal["shared", "mmoe", "ple"] = Field(
+        default="shared", exclude_if=lambda v: v == "shared"
+    )
+    """With several labels: how they share the hidden layers. `shared` is one bottom for all, `mmoe`
+    gives each label a gate over shared experts, and `ple` also gives each label experts of its own.
+    """
+    shared_experts: PositiveInt | None = Field(default=None, exclude_if=lambda v: v is None)
+    """How many experts the labels share. The default is 3 for `mmoe` and 1 for `ple`."""
+    label_experts: PositiveInt = Field(default=1, exclude_if=lambda v: v == 1)
+    """PLE: how many experts each label has to itself."""
+    levels: PositiveInt = Field(default=1, exclude_if=lambda v: v == 1)
+    """PLE: how many levels of experts are stacked."""
     pairs: list[tuple[str, str]] | None = None
     """POLY2: the pairs of features. All, by default."""
     pair_table_rows: PositiveInt | None = None

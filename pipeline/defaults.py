@@ -9,47 +9,69 @@ from clickrank.models.catalogue import LogSize, spec_of
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, flatten
 from clickrank.pipeline.preprocessing.fields import id_fields
+from clickrank.pipeline.preprocessing.split import Split
 
 LARGE_LOG_ROWS = 500_000
 ROWS_TO_TRAIN_ON = 3_000_000
 """A smaller log is repeated until about this many rows have been seen."""
 MOST_EPOCHS = 12
+STEPS_ON_AGGREGATED_ROWS = 3000
+"""An aggregated log gets as many steps as its impressions would have, up to this many."""
 CLICKS_FOR_BUCKETS = 2000
 VALIDATIONS_IN_ONE_EPOCH = 4
 ROWS_BETWEEN_VALIDATIONS = 5_000_000
 MOST_TABLE_RATE_ON_A_LARGE_LOG = 0.05
 
 
-def choose(config: Config, rows: int, clicks: int) -> dict[str, Any]:
+def choose(config: Config, train: Split) -> dict[str, Any]:
     """A value for every key that has no fixed default. docs/training.md gives the reasons."""
     spec, features, given = spec_of(config.model.name), config.features, config.train
-    large = rows > LARGE_LOG_ROWS
-    rarer_class = max(min(clicks, rows - clicks), 1)
+    # The model follows the impressions, and only the schedule follows the rows that hold them.
+    rows, shown, clicks = train.rows, train.impressions, train.clicks
+    large, binary = shown > LARGE_LOG_ROWS, config.data.all_labels[0].kind == "binary"
+    rarer_class = max(min(clicks, shown - clicks if binary else shown // 2), 1)
     # Buckets cost a lookup each. A deep model can learn their curves from a large log anyway.
     buckets = rarer_class >= CLICKS_FOR_BUCKETS and not (spec.deep and large)
     transform = "log+bucket" if buckets or not features.sparse else "log"
     transforms = {f"features.dense.{i}.transform": transform for i in range(len(features.dense))}
     fields = len(id_fields(filled(config, transforms).features))
-    batch = given.batch_size or _within(2 ** round(math.log2(2 * rows**0.5)), 256, 4096)
-    epochs = given.epochs or _within(round(ROWS_TO_TRAIN_ON / rows), 1, MOST_EPOCHS)
+    batch = given.batch_size or _batch_size(rows)
+    epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
-    steps = -(-rows // batch)
+    validate_every = -(-steps // validations)
+    accumulator = round(max(3, 20_000 / rarer_class), 1)
+    if train.aggregated:
+        wanted = min(_epochs(shown) * shown // _batch_size(shown), STEPS_ON_AGGREGATED_ROWS)
+        epochs = given.epochs or max(epochs, wanted // steps)
+        validate_every = max(validate_every, epochs * steps // MOST_EPOCHS)
+        # The loss is divided by a row's mean impressions, and Adagrad sums squares of it.
+        accumulator = float(f"{accumulator * (rows / shown) ** 2:.2g}")
     chosen: dict[str, Any] = {
-        "features.min_count": 5 if rows < 10**8 else 10,
+        "features.min_count": 5 if shown < 10**8 else 10,
         **transforms,
         "train.batch_size": batch,
         "train.epochs": epochs,
         "train.learning_rate": 3e-3 if large else 1e-3,
-        "train.initial_accumulator": round(max(3, 20_000 / rarer_class), 1),
+        "train.initial_accumulator": accumulator,
         "train.linear_penalty": fields / 2,
-        "train.validate_every": -(-steps // validations),
+        "train.validate_every": validate_every,
         # A run of one epoch gains most as its rates decay, and cannot overfit by repetition.
         "train.patience": 3 if epochs > 1 else 0,
     }
-    chosen |= spec.defaults(LogSize(rows, fields, large))
+    chosen |= spec.defaults(LogSize(shown, fields, large))
     rate, most = chosen["train.embedding_learning_rate"], MOST_TABLE_RATE_ON_A_LARGE_LOG
-    chosen["train.embedding_learning_rate"] = round(min(rate, most) if large else rate, 4)
+    chosen["train.embedding_learning_rate"] = round(
+        min(rate, most) if rows > LARGE_LOG_ROWS else rate, 4
+    )
     return chosen
+
+
+def _batch_size(rows: int) -> int:
+    return _within(2 ** round(math.log2(2 * rows**0.5)), 256, 4096)
+
+
+def _epochs(rows: int) -> int:
+    return _within(round(ROWS_TO_TRAIN_ON / rows), 1, MOST_EPOCHS)
 
 
 def _within(value: int, low: int, high: int) -> int:

@@ -13,7 +13,7 @@ from clickrank.pipeline.checkpoints.index import Checkpoints, Trained
 from clickrank.pipeline.checkpoints.lease import Lease
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.data import DataSettings, FileFormat
 from clickrank.pipeline.config.load import changed, flatten, to_yaml
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.fit import fit
@@ -28,6 +28,7 @@ from clickrank.pipeline.preprocessing.fitted import (
 )
 from clickrank.pipeline.preprocessing.logs import EarlierRun, prepare
 from clickrank.pipeline.preprocessing.manifest import Manifest, prepared_folder
+from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.splitting import Splits, held_out_shares, make_splits
 from clickrank.pipeline.preprocessing.synonyms import with_synonyms
 
@@ -41,6 +42,7 @@ MAY_CHANGE = [
     "train.*checkpoint*",
     "sharding.tables*",
     "evaluation.*",
+    "serving.*",
     "daily.*",
     "sweep.*",
 ]
@@ -90,18 +92,31 @@ def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None)
     manifest = prepare(config, cluster, earlier)
     config, folder = manifest.config, fitted_folder(config)
     splits = make_splits(config.data, manifest, prepared_folder(config), folder, cluster)
+    if (
+        config.evaluation.request
+        and config.data.split.by == "fraction"
+        and _splits_off(config.data)
+    ):
+        progress.say(
+            "Rows are held out at random, so the ranking metrics see only pieces of requests. "
+            "Set data.split.by to time or request."
+        )
     if trained:
         _check_same_rows(config, splits, trained)
-    config, chosen = with_defaults(config, splits.train.rows, splits.train.clicks)
+    config, chosen = with_defaults(config, splits.train)
     fitted = storage.load(fitted_uri(folder, trained.fitted), Fitted) if trained else None
-    fitted = fitted or fit(config.features, splits.train, folder, cluster)
+    fitted = fitted or fit(config.features, config.data, splits.train, folder, cluster)
     return Job(config, chosen, manifest, splits, fitted, time.perf_counter() - started)
 
 
-def with_defaults(config: Config, rows: int, clicks: int) -> tuple[Config, dict[str, Any]]:
-    proposed = defaults.choose(config, rows, clicks)
+def _splits_off(data: DataSettings) -> bool:
+    return any(held_out_shares(data, rows=1).values())
+
+
+def with_defaults(config: Config, train: Split) -> tuple[Config, dict[str, Any]]:
+    proposed = defaults.choose(config, train)
     if taken := defaults.left_out(config, proposed):
-        progress.say(f"Chose for {rows:,} training rows: {defaults.describe(taken)}")
+        progress.say(f"Chose for {train.rows:,} training rows: {defaults.describe(taken)}")
     config = changed(config, taken)
     final = dict(flatten(config.model_dump()))
     return config, {key: final[key] for key in proposed if key in final}
@@ -151,7 +166,8 @@ def _for_scoring(config: Config, trained: Trained) -> Config:
     for key in ("data.valid", "data.test"):
         if free[key] is None:  # they may have been named on the command line
             del free[key]
-    return changed(trained.config, free)
+    # Nothing is monitored in scoring, and the monitor may need a group that is no longer named.
+    return changed(trained.config, free | {"train.monitor": None})
 
 
 def for_evaluation(config: Config) -> Job:
@@ -195,7 +211,7 @@ def as_trained(
 ) -> Config:
     """The config with the defaults that were chosen before, unless it differs in what matters."""
     config = _with_lists_as_trained(defaults.filled(config, trained.chosen), trained)
-    old, new = (dict(flatten(c.model_dump(mode="json"))) for c in (trained.config, config))
+    old, new = map(_compared, (trained.config, config))
     differences = [
         f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in {**old, **new}
@@ -205,6 +221,15 @@ def as_trained(
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise _refusal(config, f"other settings ({'; '.join(differences[:5])}{more})", remedy)
     return config
+
+
+def _compared(config: Config) -> dict[str, Any]:
+    """The settings by dotted key. The monitor is given as what it measures, however it was set."""
+    metric = config.monitored
+    within = (
+        f" within {config.evaluation.groups[metric.facts.within]}" if metric.facts.within else ""
+    )
+    return dict(flatten(config.model_dump(mode="json"))) | {"train.monitor": f"{metric}{within}"}
 
 
 def _with_lists_as_trained(config: Config, trained: Trained) -> Config:

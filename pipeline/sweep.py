@@ -4,16 +4,19 @@ import json
 import logging
 import os
 import random
+import re
 import tempfile
 from contextlib import ExitStack, redirect_stdout
 from math import prod
 from typing import Any, NamedTuple
 
+from clickrank.models.catalogue import MODELS
 from clickrank.pipeline import progress, storage, workspace
 from clickrank.pipeline.checkpoints.index import Checkpoints, Validation
 from clickrank.pipeline.cluster import Cluster, address, call_at_home
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, to_yaml
+from clickrank.pipeline.config.metrics import LOSS, loss_metric
 from clickrank.pipeline.errors import Failure, UserError
 from clickrank.pipeline.job import Job, claimed, preprocess
 from clickrank.pipeline.preprocessing.manifest import prepared_folder
@@ -25,6 +28,9 @@ PRUNE_FROM_PERCENT = 50
 Models rank badly against each other while their learning rates have not yet decayed.
 """
 FIXED = ("output", "data", "evaluation", "sweep", "train.monitor")
+MAY_VARY = r"data\.(keep_negatives|labels\.\d+\.weight)"
+
+Figures = dict[str, float | None]
 
 
 class Trial(NamedTuple):
@@ -33,16 +39,24 @@ class Trial(NamedTuple):
     changes: dict[str, Any]
     output: str
     status: str
-    auc: float | None = None
-    logloss: float | None = None
+    metrics: Figures
+    """The validation metrics that training watches, among them the one that decides."""
 
 
 def combinations(config: Config) -> list[dict[str, Any]]:
     """Returns each trial's changes to the config: the whole grid, or a random sample of it."""
     for key in config.sweep.space:
-        if key != "data.keep_negatives" and (key.split(".")[0] in FIXED or key in FIXED):
+        if not re.fullmatch(MAY_VARY, key) and (key.split(".")[0] in FIXED or key in FIXED):
             raise UserError(f"sweep.space: {key} cannot vary, since all trials are judged alike.")
-    space = {"model.name": config.sweep.models, **config.sweep.space}
+    suitable = [
+        name for name, spec in MODELS.items() if spec.deep or not config.data.label_names[1:]
+    ]
+    models = suitable if config.sweep.models is None else config.sweep.models
+    if config.deciding.name == LOSS and any("labels" in key for key in config.sweep.space):
+        raise UserError(
+            "sweep.space varies the weights in `loss`, so set train.monitor to another."
+        )
+    space = {"model.name": models, **config.sweep.space}
     total = prod(map(len, space.values()))
     count = min(config.sweep.trials or total, total)
     if not 0 < count <= MOST_TRIALS:
@@ -73,10 +87,11 @@ def sweep(config: Config) -> list[Trial]:
         cluster.start()
         results = _tune(jobs, config, cluster)
     trials = [Trial(c, o, *r) for c, o, r in zip(all_changes, outputs, results, strict=True)]
-    trials.sort(key=lambda t: (t.status != "done", _cost(config, t.auc, t.logloss)))
+    trials.sort(key=lambda t: (t.status != "done", _cost(config, t.metrics)))
     if trials[0].status != "done":
         raise UserError(f"No trial finished. The first was {trials[0].status}")
-    board = json.dumps([trial._asdict() for trial in trials], indent=2)
+    entries = [{"changes": c, "output": o, "status": s, **found} for c, o, s, found in trials]
+    board = json.dumps(entries, indent=2)
     storage.write(storage.join(config.output, "leaderboard.json"), [board.encode()])
     best = jobs[outputs.index(trials[0].output)].config
     storage.write(storage.join(config.output, "best.yaml"), [to_yaml(best).encode()])
@@ -88,8 +103,12 @@ def _name(changes: dict[str, Any]) -> str:
     return f"{model}-{storage.digest(changes)[:6]}" if len(changes) > 1 else model
 
 
-def _cost(config: Config, auc: float | None, logloss: float | None) -> float:
-    return -auc if config.train.monitor == "auc" and auc is not None else logloss or 0
+def _cost(config: Config, figures: Figures) -> float:
+    """If the deciding metric is undefined on the validation rows, the main label's loss decides."""
+    for metric in (config.deciding, loss_metric(config.data.all_labels[0].kind)):
+        if (value := figures.get(str(metric))) is not None:
+            return metric.cost(value)
+    return float("inf")
 
 
 def _jobs(configs: list[Config], cluster: Cluster) -> list[Job]:
@@ -144,7 +163,12 @@ def _tune(jobs: list[Job], config: Config, cluster: Cluster) -> list[tuple[Any, 
     for _, result in sorted(by_index.items()):
         last = result.metrics or {}
         status = "failed: its process died" if result.error else last.get("status", "failed")
-        found.append((status, last.get("auc"), last.get("logloss")))
+        found.append(
+            (
+                status,
+                dict.fromkeys(map(str, config.watched)) | json.loads(last.get("figures", "{}")),
+            )
+        )
     return found
 
 
@@ -156,18 +180,22 @@ def _trial(choice: dict[str, int], handles: list[Any], home: str | None) -> None
 
     job: Job = ray.get(handles[choice["index"]])
 
-    def report(percent: float, status: str, auc: float | None, logloss: float | None) -> None:
-        cost = float("inf") if logloss is None else _cost(job.config, auc, logloss)
+    config = job.config
+
+    def report(percent: float, status: str, figures: Figures) -> None:
+        cost = _cost(config, figures)
+        # Tune would take the dots and slashes in a label's name for nesting, so this is text.
         tune.report(
-            {"percent": percent, "status": status, "auc": auc, "logloss": logloss, "cost": cost}
+            {"percent": percent, "status": status, "cost": cost, "figures": json.dumps(figures)}
         )
 
     def on_validation(done: float, best: Validation) -> None:
         if done < 1:  # a trial that has come this far may as well be scored
-            report(100 * done, "stopped early", best.auc, best.logloss)
+            report(100 * done, "stopped early", best.metrics)
 
     try:
         valid = call_at_home(home, lambda: run_alone(claimed(job), on_validation))["valid"]
-        report(100, "done", valid["auc"], valid["logloss"])
+        found = {m: valid["labels"][m.label] if m.label else valid for m in config.watched}
+        report(100, "done", {str(metric): own[metric.name] for metric, own in found.items()})
     except Failure as error:
-        report(100, f"failed: {error}", None, None)
+        report(100, f"failed: {error}", {})

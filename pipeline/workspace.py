@@ -16,6 +16,7 @@ from clickrank.pipeline.preprocessing.fitted import SHARED_FITS
 from clickrank.pipeline.preprocessing.manifest import (
     JOURNAL,
     MANIFEST,
+    ROW_HASH,
     Journal,
     Manifest,
     load_journal,
@@ -105,10 +106,13 @@ def _clean_prepared(config: Config) -> None:
 
 
 def _is_a_part(uri: str) -> bool:
-    """Says whether clickrank wrote this Parquet file, judging by the type of its label column.
+    """Says whether clickrank wrote this Parquet file, judging by its columns.
 
     The name is not enough, because other programs also name Parquet files with 32 hex digits.
     """
     with suppress(OSError, pa.ArrowException), storage.open_file(uri) as file:
-        return pa.field("label", pa.int8(), nullable=False) in list(pq.read_schema(file))
+        fields = list(pq.read_schema(file))
+        # Format 1 had no row hashes, but its label was always of this type.
+        ours = [pa.field(ROW_HASH, pa.int64(), False), pa.field("label", pa.int8(), False)]
+        return any(field in fields for field in ours)
     return False

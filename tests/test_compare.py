@@ -11,11 +11,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from clickrank.jobs import compare
 from clickrank.jobs.train import train
+from clickrank.models.links import Link
 from clickrank.pipeline.config import load_config
+from clickrank.pipeline.config.metrics import Metric
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.evaluation.comparison import winner
-from clickrank.pipeline.evaluation.metrics import sigmoid
 from clickrank.pipeline.evaluation.paired import PairedRows, compare_rows
+from clickrank.pipeline.evaluation.totals import ScoredRows
 from tests.support.logs import MODELS, make_log, small
 from tests.support.runs import cli, metrics_of, saved
 from tests.support.services import program
@@ -24,34 +25,53 @@ HOSTILE = "<script>document.title='hacked'</script><img src=http://127.0.0.1:9/x
 SLICED = {"evaluation": {"slices": ["country"], "user": "user", "request": "request"}}
 
 
-def simulated(seed, clustered=False, worse=0.0, rows=2000):
+def simulated(seed, names, clustered=False, worse=0.0, rows=2000, number=False):
     """Two models with errors of one size; where clustered, a user's rows share an error."""
-    draw = np.random.default_rng(seed)
+    draw, link = np.random.default_rng(seed), Link(function="log" if number else "logit", mean=1)
     users = draw.integers(150, size=rows)
     truth = draw.normal(-1, 1, rows) + draw.normal(size=150)[users] * clustered
     errors = (
         draw.normal(0, 0.5, (2, 150))[:, users] if clustered else draw.normal(0, 0.5, (2, rows))
     )
-    first, second = (truth + errors * [[1], [1 + worse]]).astype(np.float32)
-    labels, whole = 1 * (draw.random(rows) < sigmoid(truth)), np.zeros((rows, 1), np.int16)
-    paired = PairedRows(
-        first, second, labels, draw.random(rows) + 0.5, whole, users if clustered else None
+    both = (truth + errors * [[1], [1 + worse]]).astype(np.float32) / (1 + 2 * number)
+    p = link.predictions(truth / (1 + 2 * number))
+    labels = draw.exponential(p) if number else 1.0 * (draw.random(rows) < p)
+    weights = draw.random(rows) + 0.5
+    # Both are too high, since a distance from the truth that is near 0 is not smooth.
+    sides = (ScoredRows(z + 0.3, z + 0.3, labels, weights) for z in both)
+    groups = {"user": users} if clustered else {}
+    groups |= (
+        {"request": np.arange(rows) // 10} if any(Metric(n).facts.within for n in names) else {}
     )
-    return compare_rows(lambda: iter([paired]))[0, 0]
+    paired = PairedRows(*sides, np.zeros((rows, 1), np.int16), groups)
+    found = compare_rows(lambda: iter([paired]), (link, link), list(map(Metric, names)), rows)
+    return found[0, 0].differences
 
 
-@pytest.mark.parametrize("clustered", [False, True])
-def test_equal_models_get_a_winner_one_time_in_twenty(clustered):
-    results = [simulated(seed, clustered) for seed in range(1000)]
-    for metric in ("auc", "logloss"):
-        rate = np.mean([winner(getattr(result, metric), metric, 0.95) != 0 for result in results])
-        print(f"{metric}, clustered={clustered}: {rate:.1%}")
+BY_ROW = ["auc", "pr_auc", "logloss", "normalized_entropy", "predicted_over_observed"]
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        ([*BY_ROW, "calibration_error"], {}),
+        (BY_ROW, {"clustered": True}),
+        (["request_auc", "ndcg@3", "mrr"], {}),
+        (["rmse", "mae", "r2", "predicted_over_observed", "ndcg"], {"number": True}),
+    ],
+)
+def test_equal_models_get_a_winner_one_time_in_twenty(names, options):
+    results = [simulated(seed, names, **options) for seed in range(1000)]
+    for name in names:
+        rate = np.mean([result[name].winner(0.95) != 0 for result in results])
+        print(f"{name}, {options}: {rate:.1%}")
         assert 0.03 < rate < 0.07
 
 
 def test_a_worse_model_loses():
-    result = simulated(0, worse=2)
-    assert winner(result.auc, "auc", 0.95) == winner(result.logloss, "logloss", 0.95) == -1
+    for names, number in ((["auc", "logloss", "mrr"], False), (["rmse", "r2", "ndcg"], True)):
+        found = simulated(0, names, worse=4, number=number)
+        assert [found[name].winner(0.95) for name in names] == [-1] * 3
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +114,7 @@ def test_the_report_draws_offline_in_chromium_and_text_stays_text(runs, tmp_path
     page = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert "<title>good" in page and "&lt;script&gt;" in page
     assert not re.search("<(script|img|link|iframe)", page)
-    assert page.count("<svg") == 4 and not re.search(r'points="[^"]*nan', page)
+    assert page.count("<svg") == 5 and not re.search(r'points="[^"]*nan', page)
     for words in (
         "By country",
         "Group AUC",

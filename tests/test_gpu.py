@@ -90,7 +90,14 @@ def test_record_stream_covers_every_tensor_of_a_batch(log, tmp_path):
     recorded = []
     with patch.object(torch.Tensor, "record_stream", lambda tensor, _: recorded.append(id(tensor))):
         batch.record_stream(None)
-    parts = (vars(batch), vars(batch.ids), batch.dense, batch.labels, batch.sequence_lengths)
+    parts = (
+        vars(batch),
+        vars(batch.ids),
+        batch.dense,
+        batch.labels,
+        batch.weights,
+        batch.sequence_lengths,
+    )
     tensors = [v for part in parts for v in part.values() if torch.is_tensor(v)]
     assert len(tensors) >= 8 and set(map(id, tensors)) <= set(recorded)
 
@@ -118,7 +125,11 @@ def test_a_step_reads_nothing_back_and_its_operations_do_not_grow_with_the_featu
             small(log, tmp_path / str(number), model__name=model, features=features, **HARD)
         )
         objective = Objective(
-            build_network(job.config.model, layout).to("meta"), layout, job.config, 1, 1
+            build_network(job.config.model, layout).to("meta"),
+            layout,
+            job.config,
+            job.splits.train,
+            1,
         )
         objective.in_field_order = lambda pooled: pooled
         pooled, batch = (

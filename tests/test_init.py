@@ -1,5 +1,8 @@
 """`init` drafts a config that runs as written, and `inspect` profiles what it reads."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -87,10 +90,10 @@ def test_roles_are_guessed_in_every_format(name, tmp_path):
         "free text: 'review'",
         "constant: 'version'",
         "empty: 'nothing'",
-        "label away: 'dwell', 'bought'",
+        "after the click: 'dwell', 'bought'",
     ):
         assert note in text
-    assert len(text.splitlines()) < 32
+    assert len(text.splitlines()) < 38
     assert job_of(config).splits.train.rows == pytest.approx(4800, abs=10)
 
 
@@ -128,7 +131,7 @@ def test_the_movielens_draft_finds_the_hand_written_features(movielens):
     config, text = drafted(movielens["data"]["train"], "liked")
     assert [f.name for f in config.features.sparse][:4] == ["user", "movie", "genres", "year"]
     assert config.features.sparse[2].separator == "|" and not config.features.dense
-    assert "free text: 'title'" in text and config.data.split.by == "fraction"
+    assert "free text: 'title'" in text and config.data.time == "timestamp"
 
 
 def test_inspect_profiles_a_config_prepared_data_and_a_log(tmp_path, capsys):
@@ -206,15 +209,70 @@ def test_a_label_of_any_two_values_is_drafted_and_a_third_is_a_bad_row():
 
 
 @pytest.mark.parametrize(
-    ("log", "label", "rows", "auc"),
+    ("log", "label", "rows", "low", "high"),
     [
-        ("kuairand-pure/log.parquet", "is_click", 228_329, 0.7),
-        ("census-income/train.csv.gz", "income", 199_523, 0.93),
+        ("kuairand-pure/log.parquet", "is_click", 228_329, 0.71, 0.74),
+        ("census-income/train.csv.gz", "income", 199_523, 0.93, 0.96),
     ],
 )
-def test_the_real_logs_run_as_drafted(log, label, rows, auc, shared):
+def test_the_real_logs_run_as_drafted(log, label, rows, low, high, shared):
     cli("init", shared / "data" / log, "--label", label)
-    cli("run", "run.yaml", "output=out", "model.name=lr", "train.epochs=1")
+    cli("run", "run.yaml", "output=out", "model.name=lr", "train.epochs=3")
     metrics = metrics_of("out")
     assert sum(metrics[split]["rows"] for split in ("train", "valid", "test")) == rows
-    assert metrics["test"]["auc"] > auc
+    assert low < metrics["test"]["auc"] < high and not metrics["warnings"]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_kuairands_outcomes_are_offered_as_labels_and_its_time_is_found(named, shared):
+    log = pl.read_parquet(shared / "data/kuairand-pure/log.parquet")
+    # Hating a video has nothing to do with clicking it, so only a name can give that away.
+    rare = [] if named else ["is_hate", "profile_stay_time", "is_follow", "is_forward", "is_like"]
+    new = {old: old if named else f"x{place}" for place, old in enumerate(log.columns)}
+    log.drop(rare).rename(new, strict=False).write_parquet("log.parquet")
+    config, text = drafted("log.parquet", new["is_click"])
+    known = ["user_id", "video_id", "tab", "duration_ms", "hourmin", "time_ms"]
+    sources = {feature.source for feature in (*config.features.dense, *config.features.sparse)}
+    assert sources == {new[name] for name in known}
+    assert (config.data.time, config.data.split.by) == (new["time_ms"], "time")
+    Path("run.yaml").write_text(re.sub(r"(?m)^  # (labels:|  - )", r"  \1", text))
+    kinds = {label.name: label.kind for label in load_config("run.yaml").data.all_labels}
+    assert (kinds[new["long_view"]], kinds[new["play_time_ms"]]) == ("binary", "number")
+    assert len(kinds) == 11 - len(rare) and config.evaluation.user == ("user_id" if named else None)
+
+
+def feed(rows=12_000):
+    """Requests of six rows, in sessions of three requests, over a week."""
+    draw, row = np.random.default_rng(0), np.arange(rows)
+    return make_log(rows).select(
+        "clicked",
+        "item",
+        user_id=draw.integers(300, size=rows // 18).repeat(18),
+        impression_id=draw.permutation(rows // 6).repeat(6),
+        session_id=row // 18,
+        shown=1_700_000_000_000 + row // 6 * 300_000,
+        position=row % 6,
+        uploaded_at=1_600_000_000 + pl.col("item") * 1_000_003,
+        play_time=1.5 * pl.col("item"),
+        like_count_7d=draw.poisson(30, rows),
+        is_hated=1 * (draw.random(rows) < 0.01),
+        fans=draw.choice(["0", "[1,10)", "[10,100)", "(100,1k]", "1k+"], rows),
+        big_id=draw.choice(draw.integers(10**9, 2 * 10**9, 50), rows),
+    )
+
+
+@pytest.mark.parametrize("order", ["by time", "shuffled", "no time", "no names"])
+def test_the_time_user_request_and_position_are_found(order):
+    log = feed().sample(fraction=1, shuffle=order == "shuffled", seed=0)
+    log = log.drop("shown") if order == "no time" else log
+    request = "g1" if order == "no names" else "impression_id"
+    log.rename({"impression_id": request}).write_csv("log.csv")
+    config, text = drafted("log.csv", "clicked")
+    assert (config.evaluation.user, config.evaluation.request) == ("user_id", request)
+    expected = (None, "request") if order == "no time" else ("shown", "time")
+    assert (config.data.time, config.data.split.by, config.data.position) == (*expected, "position")
+    sparse = {f.name: f for f in config.features.sparse if not f.part}
+    assert set(sparse) == {"item", "user_id", "fans", "big_id"} and not sparse["fans"].multi_valued
+    assert [f.name for f in config.features.dense] == ["play_time", "like_count_7d"]
+    assert "never recur later: 'session_id'" in text and "#   - is_hated" in text
+    assert job_of(config).splits.test.rows % 6 == 0

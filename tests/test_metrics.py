@@ -13,10 +13,14 @@ from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
 
 from clickrank.jobs.train import train
+from clickrank.models.links import Link, sigmoid
+from clickrank.pipeline.config.metrics import Metric
 from clickrank.pipeline.evaluation import groups
 from clickrank.pipeline.evaluation.breakdown import break_down
 from clickrank.pipeline.evaluation.calibration import Calibration, fit_calibration
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram, sigmoid
+from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation.totals import BinaryTotals, NumberTotals, ScoredRows
+from tests.support.labels import expected, expected_by_user, within_requests
 from tests.support.logs import configured, make_log, small
 from tests.support.runs import scored_rows
 
@@ -29,37 +33,8 @@ def histogram_of(logits, labels, weights=None, shares=1, **options):
     return reduce(ScoreHistogram.merge, histograms)
 
 
-def expected(frame):
-    y, p, w = (frame[name].to_numpy() for name in ("y", "p", "w"))
-    rate, loss = np.average(y, weights=w), sk.log_loss(y, p, sample_weight=w)
-    ties = (
-        frame.group_by("p")
-        .agg(pl.sum("w"), gap=(pl.col("w") * (pl.col("p") - pl.col("y"))).sum())
-        .sort("p")
-    )
-    tenth = ((pl.col("w").cum_sum() - pl.col("w") / 2) / pl.sum("w") * 10).floor()
-    return {
-        "rows": len(y),
-        "auc": sk.roc_auc_score(y, p, sample_weight=w),
-        "pr_auc": sk.average_precision_score(y, p, sample_weight=w),
-        "logloss": loss,
-        "normalized_entropy": loss / sk.log_loss(y, np.full(len(y), rate), sample_weight=w),
-        "predicted_over_observed": (p * w).sum() / (y * w).sum(),
-        "calibration_error": ties.group_by(tenth).agg(pl.sum("gap"))["gap"].abs().sum() / w.sum(),
-        "click_rate": rate,
-    }
-
-
 def expected_in_groups(frame):
-    users = [g for g in frame.partition_by("user") if g["y"].n_unique() == 2]
-    aucs = [sk.roc_auc_score(g["y"], g["p"], sample_weight=g["w"]) for g in users]
-    repeated = frame.select(pl.all().gather(np.repeat(np.arange(len(frame)), frame["w"].cast(int))))
-    requests = [g for g in repeated.partition_by("request") if g["y"].sum()]
-    ndcgs = [sk.ndcg_score([g["y"]], [g["p"]]) if len(g) > 1 else 1 for g in requests]
-    return {
-        "group_auc": np.average(aucs, weights=[g["w"].sum() for g in users]),
-        "ndcg": np.mean(ndcgs),
-    }
+    return expected_by_user(frame) | within_requests(frame, 10)
 
 
 @given(st.integers(0, 2**32), st.integers(20, 300), st.integers(0, 6), st.integers(1, 3))
@@ -107,12 +82,17 @@ def test_a_row_of_weight_two_is_that_row_twice_even_when_groups_spill():
         | {"weight": np.ones(weights.sum(), np.float32)}
     )
     once = pa.table(columns | {"weight": weights.astype(np.float32)})
-    found = []
+    found, ranked = [], list(map(Metric, ["group_auc", "request_auc", "ndcg", "ndcg@3", "mrr"]))
+
+    def scored_in(table):
+        return ScoredRows(
+            *(table[name].to_numpy() for name in ("logit", "logit", "label", "weight"))
+        )
+
     for table, in_memory in ((once, 50), (twice, 10**6)):
         with patch.object(groups, "ROWS_IN_MEMORY", in_memory):
             found.append(
-                break_down(lambda t=table: iter([t]), len(table), [], Calibration()).metrics
-                | {"rows": 0}
+                break_down([table], len(table), scored_in, Link(), {}, ranked).metrics | {"rows": 0}
             )
     assert found[0] == pytest.approx(found[1]) and {"ndcg", "group_auc"} < set(found[0])
 
@@ -140,16 +120,32 @@ def test_a_run_reports_every_metric_overall_and_by_slice(count, log, ranks, tmp_
         assert slices[country] == pytest.approx(expected(part) | expected_in_groups(part), abs=1e-5)
 
 
+def totals_of(logits, labels, totals=None):
+    totals = totals or BinaryTotals()
+    totals.add(ScoredRows(logits, logits, labels, np.ones(len(labels))))
+    return totals
+
+
+@pytest.mark.parametrize("function", ["log", "identity"])
+def test_a_numbers_calibration_makes_its_mean_true_where_it_clearly_is_not(function):
+    draw, link = np.random.default_rng(0), Link(function=function, mean=50, deviation=10)
+    logits = draw.normal(0, 0.5, 5000).astype(np.float32)
+    values = link.predictions(logits) + draw.normal(0, 10, 5000)
+    assert fit_calibration(totals_of(logits, values, NumberTotals(link))) == Calibration()
+    found = fit_calibration(totals_of(logits, values + 5, NumberTotals(link)))
+    assert link.predictions(found(logits)).mean() == pytest.approx(values.mean() + 5)
+
+
 def test_calibration_is_platts_and_is_kept_only_where_it_helps():
     draw = np.random.default_rng(0)
     logits = draw.normal(-1, 1, 50_000).astype(np.float32)
     assert (
-        fit_calibration(histogram_of(logits, 1.0 * (draw.random(50_000) < sigmoid(logits))))
+        fit_calibration(totals_of(logits, 1.0 * (draw.random(50_000) < sigmoid(logits))))
         == Calibration()
     )
     labels = 1.0 * (draw.random(50_000) < sigmoid(0.6 * logits - 0.5))
     found, platt = (
-        fit_calibration(histogram_of(logits, labels)),
+        fit_calibration(totals_of(logits, labels)),
         LogisticRegression(C=1e9, tol=1e-9).fit(logits[:, None].astype(float), labels),
     )
     assert (found.slope, found.intercept) == pytest.approx(

@@ -16,9 +16,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 import clickrank
 from clickrank.jobs.train import train
 from clickrank.models.head import Needs
-from clickrank.pipeline.config.data import DataSettings
+from clickrank.models.links import sigmoid
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.evaluation.metrics import sigmoid
 from clickrank.pipeline.loading.buffer import BufferSlice
 from clickrank.pipeline.training.builder import build_layout, build_network
 from clickrank.pipeline.training.export import export
@@ -49,16 +48,15 @@ def test_metrics_calibration_and_onnx_outputs_have_the_labels_name(label, tmp_pa
     assert onnx_names(tmp_path / "bundle") == [["pooled", "numbers"], [f"logits/{label}"]]
 
 
-def test_a_second_label_needs_only_its_name(tmp_path):
-    """No config key lists several labels, so the test sets the one property that would."""
+def test_a_head_of_ones_own_takes_several_labels(tmp_path):
     for name, rows, seed in (("log", 6000, 0), ("valid", 1500, 1), ("test", 1500, 2)):
         frame = make_log(rows, seed=seed).with_columns(cheap=pl.col("price").fill_null(9) < 4)
         frame.write_csv(tmp_path / f"{name}.csv")
     settings = {f"data__{name}": str(tmp_path / f"{name}.csv") for name in ("valid", "test")}
     settings |= {"model__name": f"{HEADS}:Towers", "train__epochs": 4, "train__learning_rate": 0.01}
-    with patch.object(DataSettings, "label_names", ["clicked", "cheap"]):
-        metrics = train(small(tmp_path / "log.csv", tmp_path / "out", **settings))
-        export(str(tmp_path / "out"), str(tmp_path / "bundle"))
+    settings["data__labels"] = ["clicked", "cheap"]
+    metrics = train(small(tmp_path / "log.csv", tmp_path / "out", **settings))
+    export(str(tmp_path / "out"), str(tmp_path / "bundle"))
     assert onnx_names(tmp_path / "bundle")[1] == ["logits/clicked", "logits/cheap"]
     scorer = clickrank.load(tmp_path / "bundle")
     logits = scorer.logits_by_label(scorer.encoder.encode(frame)[0])

@@ -15,6 +15,7 @@ from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.loading import reader
 from clickrank.pipeline.loading.reader import Reader, prefetched
 from clickrank.pipeline.preprocessing import prepare
+from clickrank.pipeline.preprocessing.targets import Targets
 from tests.support.data import collator_of, job_of
 from tests.support.logs import configured
 
@@ -37,15 +38,19 @@ def job(tmp_path_factory):
 def steps(job, size, ranks, seed=0, epoch=0, first=0):
     """The row numbers in each step, over all ranks in turn."""
     readers = [
-        Reader(job.splits.train, collator_of(job), size, r, ranks, seed) for r in range(ranks)
+        Reader(
+            job.splits.train, collator_of(job), size, r, ranks, seed, Targets.of(job.config.data)
+        )
+        for r in range(ranks)
     ]
     with patch.multiple(reader, FEWEST_LANE_ROWS=100, SHUFFLED_BLOCKS=4):
         batches = list(zip(*(r.epoch(epoch, first) for r in readers), strict=True))
     for step, batch in enumerate(batches, first):
         assert all(
-            b.weights.sum() == b.rows and len(b.weights) == readers[0].local_size for b in batch
+            sum(b.weights.values()).sum() == b.rows and len(b.positions) == readers[0].local_size
+            for b in batch
         )
-        assert readers[0].is_padded(step) == any(b.rows < len(b.weights) for b in batch)
+        assert readers[0].is_padded(step) == any(b.rows < len(b.positions) for b in batch)
     return [[int(n) for b in batch for n in b.dense["numbers"][: b.rows, 0]] for batch in batches]
 
 

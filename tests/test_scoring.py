@@ -15,8 +15,8 @@ import clickrank
 from clickrank.jobs import explain, predict
 from clickrank.jobs.train import train
 from clickrank.models.catalogue import spec_of
+from clickrank.models.links import sigmoid
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.evaluation.metrics import sigmoid
 from clickrank.pipeline.serving import predict as batch
 from clickrank.pipeline.serving.bundle import find_bundle
 from clickrank.pipeline.serving.follower import Follower

@@ -16,6 +16,7 @@ from clickrank.pipeline.config.load import changed
 from clickrank.pipeline.config.train import TrainSettings
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.job import for_evaluation, for_training
+from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training.launch import run_alone
 from clickrank.pipeline.training.model import ShardedModel
 from clickrank.pipeline.training.optimizers import schedule
@@ -121,8 +122,9 @@ def test_early_stopping_keeps_the_best_and_prunes_the_rest(log, tmp_path):
     metrics, stored = train(config), Checkpoints(str(tmp_path))
     at = stored.latest().trained.progress
     assert at.step < 600 and at.since_best == 4 and at.rate_scale < 0.66
-    assert at.best.logloss == min(v.logloss for v in at.validations) < at.validations[-1].logloss
-    assert metrics["valid"]["auc"] == pytest.approx(at.best.auc, abs=1e-6)
+    losses = [validation.metrics["logloss"] for validation in at.validations]
+    assert at.best.metrics["logloss"] == min(losses) < losses[-1]
+    assert metrics["valid"]["auc"] == pytest.approx(at.best.metrics["auc"], abs=1e-6)
     assert [int(name[:10]) for name in stored.names()] == [at.step, at.step - 5, at.best.step]
     assert train(config)["train"]["steps"] == at.step
 
@@ -221,11 +223,23 @@ def test_a_head_of_ones_own_trains_exports_and_scores(log, ranks, tmp_path):
         clickrank.run(settings, {"model.name": "nowhere:Head"}, restart=True)
 
 
+def sized(rows, clicks):
+    return Split(
+        folder="",
+        segments=[],
+        counts=[rows],
+        clicks=clicks,
+        weight=rows,
+        impressions=rows,
+        totals=[],
+    )
+
+
 def test_vectors_learn_more_slowly_by_default_among_many_fields(log, tmp_path):
     def rate(name, fields):
         features = {"sparse": [{"name": f"n{i}", "column": "user"} for i in range(fields)]}
         config = small(log, tmp_path, features=features, model={"name": name})
-        return defaults.choose(config, 100_000, 20_000)["train.embedding_learning_rate"]
+        return defaults.choose(config, sized(100_000, 20_000))["train.embedding_learning_rate"]
 
     assert rate("fm", 4) == rate("fm", 40) > 10 * rate("fm", 200) > 0
     assert rate("lr", 4) == rate("lr", 200)
@@ -233,7 +247,7 @@ def test_vectors_learn_more_slowly_by_default_among_many_fields(log, tmp_path):
 
 def test_defaults_suit_small_and_huge_logs_and_are_printed_and_stored(log, tmp_path, capsys):
     config = small(log, tmp_path, train={}, model={})
-    tiny, huge = (defaults.choose(config, rows, rows // 30) for rows in (10_000, 10**9))
+    tiny, huge = (defaults.choose(config, sized(rows, rows // 30)) for rows in (10_000, 10**9))
     assert tiny["train.batch_size"] <= 256 and tiny["train.epochs"] >= 5
     assert huge["train.batch_size"] >= 4096 and huge["train.epochs"] == 1
     assert huge["features.min_count"] >= tiny["features.min_count"] > 1

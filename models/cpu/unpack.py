@@ -23,6 +23,7 @@ class _Variant(NamedTuple):
     width: int
     dim: int
     linear: bool
+    labels: int
     joined: bool
     second_order: SecondOrder | None
     fields: int
@@ -51,14 +52,14 @@ class FusedUnpack(nn.Module):
         super().__init__()
         self.plain = Unpack(layout)
         _, count, width, dim, linear_at, _ = layout.groups[0]
-        linear = linear_at is not None
-        self.variant = _Variant(width, dim, linear, spec.deep, spec.second_order, count)
+        linear, labels = linear_at is not None, len(layout.labels)
+        self.variant = _Variant(width, dim, linear, labels, spec.deep, spec.second_order, count)
 
     @property
     def applies(self) -> bool:
         """Whether the kernels can handle this layout. They write every column of the gradient."""
         (group, *others), variant = self.plain.groups, self.variant
-        padding = variant.width - variant.dim - variant.linear
+        padding = variant.width - variant.dim - variant.linear * variant.labels
         return (
             not others
             and list(self.plain.shape.dense) == [NUMBERS]
@@ -133,7 +134,7 @@ class _Terms(torch.autograd.Function):
         penalty: Penalty,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         batch, vectors = len(pooled), variant.fields * variant.dim
-        linear, dots = torch.empty(batch), torch.empty(batch)
+        linear, dots = torch.empty(batch, variant.labels), torch.empty(batch)
         joined = torch.empty(batch, (vectors + numbers.shape[1]) * variant.joined, dtype=dtype)
         _kernels(variant)[0](*map(simd.flat, (pooled, linear, dots, joined)))
         if variant.joined:
@@ -153,18 +154,21 @@ class _Terms(torch.autograd.Function):
 
 @cache
 def _kernels(variant: _Variant) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    width, dim, has_linear, has_joined, kind, fields = variant
+    width, dim, has_linear, labels, has_joined, kind, fields = variant
     size, pairwise, field_aware = variant.simd_size, kind == "pairwise", kind == "field_aware"
 
     def forward(pooled: Any, linear: Any, dots: Any, joined: Any) -> None:
-        joined_width = len(joined) // len(linear)
-        for row in prange(len(linear)):
-            start, weights = row * fields * width, np.float32(0)
+        joined_width = len(joined) // len(dots)
+        for row in prange(len(dots)):
+            start = row * fields * width
+            for label in range(labels):
+                weights = np.float32(0)
+                for field in range(fields if has_linear else 0):
+                    weights += pooled[np.uint64(start + field * width + dim + label)]
+                linear[np.uint64(row * labels + label)] = weights
             summed, products = fill(0, size), fill(0, size)
             for field in range(fields):
                 at = start + field * width
-                if has_linear:
-                    weights += pooled[np.uint64(at + dim)]
                 if field_aware:
                     for other in range(field):
                         partner = load(pooled, start + other * width + field * size, size)
@@ -177,7 +181,7 @@ def _kernels(variant: _Variant) -> tuple[Callable[..., Any], Callable[..., Any]]
                         store(joined, row * joined_width + field * dim, vector)
                     if pairwise:
                         products, summed = add(products, mul(vector, summed)), add(summed, vector)
-            linear[row], dots[row] = weights, total(products)
+            dots[row] = total(products)
 
     def backward(
         pooled: Any,
@@ -188,7 +192,7 @@ def _kernels(variant: _Variant) -> tuple[Callable[..., Any], Callable[..., Any]]
         vector_strength: Any,
         linear_strength: Any,
     ) -> None:
-        batch, joined_width = len(d_linear), len(d_joined) // len(d_linear)
+        batch, joined_width = len(d_dots), len(d_joined) // len(d_dots)
         for row in prange(batch):
             start, summed, pull = row * fields * width, fill(0, size), d_dots[row]
             for field in range(fields if pairwise else 0):
@@ -212,10 +216,10 @@ def _kernels(variant: _Variant) -> tuple[Callable[..., Any], Callable[..., Any]]
                     if pairwise:
                         g = add(g, mul(sub(summed, vector), pull))
                     store(pooled, here, g)
-                if has_linear:
-                    weight = np.uint64(at + dim)
-                    pooled[weight] = d_linear[row] + linear_strength * rare * pooled[weight]
-                for padding in range(dim + has_linear, width):
+                for label in range(labels * has_linear):
+                    weight, own_grad = np.uint64(at + dim + label), d_linear[row * labels + label]
+                    pooled[weight] = own_grad + linear_strength * rare * pooled[weight]
+                for padding in range(dim + labels * has_linear, width):
                     pooled[np.uint64(at + padding)] = 0
 
     return simd.parallel(forward), simd.parallel(backward)

@@ -22,9 +22,17 @@ FILES = r"checkpoint\.json|rank\d+-\d+\.bin"
 
 class Validation(BaseModel):
     step: int
-    auc: float | None
-    logloss: float | None
+    metrics: dict[str, float | None]
+    """The metrics that training watches, by their paths in `metrics.json`."""
     checkpoint: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        """Format 1 watched only AUC and logloss."""
+        if isinstance(stored, dict) and "metrics" not in stored:
+            return {**stored, "metrics": {name: stored[name] for name in ("auc", "logloss")}}
+        return stored
 
 
 class Progress(BaseModel):

@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +17,7 @@ from pydantic import (
 )
 
 from clickrank.models.settings import Settings, Share
+from clickrank.pipeline.config.labels import MOST_LABELS, Label, check_labels
 
 CATALOG_SCHEME = "iceberg://"
 
@@ -56,6 +59,29 @@ def _path_as_text(value: Any) -> Any:
 Uri = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(absolute_uri)]
 Source = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(absolute_source)]
 Sources = Annotated[list[Source], BeforeValidator(_listed), Field(min_length=1)]
+Sql = Annotated[str, Field(min_length=1, max_length=10_000)]
+Labels = Annotated[
+    list[Label], Field(min_length=1, max_length=MOST_LABELS), AfterValidator(check_labels)
+]
+
+
+def moment_of(text: str) -> datetime:
+    """Reads an ISO 8601 date or time. Like a log's times, it is in UTC unless it names a zone."""
+    moment = datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _share_or_date(value: Any) -> Any:
+    with suppress(ValueError):
+        if isinstance(value, int | float | str) and 0 <= float(value) < 1:
+            return float(value)
+    with suppress(ValueError):
+        moment_of(text := value.isoformat() if isinstance(value, date) else str(value))
+        return text
+    raise ValueError("must be a share below 1, or a date such as 2024-05-07 or 2024-05-07T12:00")
+
+
+HeldOut = Annotated[Share | str, BeforeValidator(_share_or_date)]
 
 
 class FileFormat(Settings):
@@ -130,19 +156,32 @@ class SplitSettings(Settings):
     These keys apply only to a split that has no files of its own in `data.valid` or `data.test`.
     """
 
-    by: Literal["fraction", "time"] = "fraction"
-    """How the held-out rows are chosen. `fraction` draws them at random. `time` takes the latest
-    rows by `data.time` for test, and those before them for validation.
+    by: Literal["fraction", "request", "time"] = "fraction"
+    """How the held-out rows are chosen. `fraction` draws rows at random, and `request` draws whole
+    requests, by `evaluation.request`. `time` takes the latest rows by `data.time` for test, and
+    those before them for validation. It is `time` if `valid` or `test` is a date.
     """
-    valid: Share | None = None
-    """The share of `data.train` to hold out for validation, unless `data.valid` is given. The
-    default is 0.1, or less where that would be more than a million rows.
+    valid: HeldOut | None = None
+    """The share of `data.train` to hold out for validation, or the date at which the validation
+    rows begin. The default is 0.1, or less where that would be more than a million rows.
     """
-    test: Share | None = None
-    """The share of `data.train` to hold out for test, unless `data.test` is given. The default is
-    0.1, or less where that would be more than a million rows. If `data.valid` is given, the default
-    is to hold out no test rows.
+    test: HeldOut | None = None
+    """The share of `data.train` to hold out for test, or the date at which the test rows begin. The
+    default is as for `valid`, but no test rows are held out if `data.valid` is given, or if `valid`
+    is a date.
     """
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        dates = [moment_of(value) for value in (self.valid, self.test) if isinstance(value, str)]
+        if dates and self.by != "time" and "by" in self.model_fields_set:
+            raise ValueError(f"dates need by: time, not by: {self.by}")
+        if len(dates) == 2 and dates[0] >= dates[1]:
+            raise ValueError("valid must begin before test")
+        if sum(share for share in (self.valid, self.test) if isinstance(share, float)) > 0.8:
+            raise ValueError("valid and test together may not pass 0.8")
+        self.by = "time" if dates else self.by
+        return self
 
 
 class DataSettings(FileFormat):
@@ -161,11 +200,21 @@ class DataSettings(FileFormat):
     """The test log: a file, glob, folder, table or URI, or a list of them. By default, test rows
     are split off from `data.train`, unless `data.valid` is given.
     """
-    label: str
-    """The column that says whether the row was clicked."""
+    derive: dict[str, Sql] = {}
+    """New columns, each computed by an SQL expression such as `rating >= 4` from the row's columns
+    and the derived ones before it. Scoring computes them too.
+    """
+    where: Sql | None = None
+    """An SQL condition. Only the rows in which it is true are trained and evaluated on."""
+    label: str | None = None
+    """The column that says whether the row was clicked. Either this or `labels` is required."""
+    labels: Labels | None = None
+    """The labels to learn, the main one first. Each is a column's name, or a mapping with the keys
+    of `data.labels`. Only the deep models take more than one.
+    """
     label_values: tuple[str, str] | None = None
-    """The label's two values, first for no click and then for a click. They are needed only if they
-    are not 0/1, -1/1, true/false or yes/no.
+    """The main label's two values, first for no click and then for a click. They are needed only if
+    they are not 0/1, -1/1, true/false or yes/no.
     """
     weight: str | None = None
     """The column with each row's weight, which counts in both the loss and the metrics."""
@@ -173,10 +222,14 @@ class DataSettings(FileFormat):
     """The column with each row's time. A split by time needs it, and `daily` uses it to find a
     day's latest rows.
     """
+    position: str | None = None
+    """The column with the place, as a number, at which the row was shown. It explains clicks in
+    training, so that the features need not. Scores are for the first position, and do not need it.
+    """
     split: SplitSettings = SplitSettings()
     keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of unclicked training rows to use. The loss corrects for the dropped rows, so
-    predicted probabilities stay true to the whole log.
+    """The share to use of the training rows in which no binary label happened. The loss corrects
+    for the dropped rows, so every label's predictions stay true to the whole log.
     """
     allow_copies: bool = False
     """Turns off the search for copied files and rows, so that equal rows may fall on both sides of
@@ -195,14 +248,32 @@ class DataSettings(FileFormat):
     def _can_split(self) -> Self:
         if self.split.by == "time" and not self.time:
             raise ValueError("split.by is time, so data.time must name a column")
-        if (self.split.valid or 0) + (self.split.test or 0) > 0.8:
-            raise ValueError("split.valid and split.test together may not pass 0.8")
+        if not (self.label or self.labels):
+            raise ValueError("the key data.label is required, or else data.labels")
+        main = self.all_labels[0]
+        if self.label and self.label != main.name:
+            raise ValueError(f"label is {self.label!r}, so that must be the first of labels")
+        if self.label_values and (main.kind == "number" or main.out_of):
+            raise ValueError("label_values is only for a binary label with no out_of")
+        if self.keep_negatives < 1 and all(label.kind == "number" for label in self.all_labels):
+            raise ValueError("keep_negatives needs a binary label")
         return self
 
     @property
+    def all_labels(self) -> list[Label]:
+        """The labels to learn, the main one first, whichever keys gave them."""
+        main, *others = self.labels or [Label(name=self.label or "")]
+        return [main.model_copy(update={"values": main.values or self.label_values}), *others]
+
+    @property
     def label_names(self) -> list[str]:
-        """The labels to learn, the main one first. Every later stage keys its results by these."""
-        return [self.label]
+        return [label.name for label in self.all_labels]
+
+    @property
+    def one_plain_label(self) -> bool:
+        """Whether there is just one label, which is 0 or 1 in every row."""
+        main, *others = self.all_labels
+        return not others and main.kind == "binary" and not main.out_of
 
     @property
     def file_format(self) -> FileFormat:

@@ -13,6 +13,9 @@ from clickrank.pipeline.config.data import FileFormat, absolute_source, absolute
 from clickrank.pipeline.config.schema import Config
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 
+NAMED_BY_USERS = ("data.derive.", "serving.weights.", "sharding.tables.", "sweep.space.")
+"""The keys inside these mappings may contain dots, so they are not split any further."""
+
 
 class _Loader(yaml.SafeLoader):
     """A YAML loader that keeps `on`, `no`, `007` and `2024-01-02` as text.
@@ -70,7 +73,7 @@ def parse_config(
     """
     settings = copy.deepcopy(dict(settings))
     for key, value in (changes or {}).items():
-        _assign(settings, key, value)
+        _assign(settings, key, copy.deepcopy(value))
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -144,8 +147,7 @@ def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _assign(settings: Any, dotted: str, value: Any) -> None:
-    # The keys inside these two mappings may contain dots, so they are not split any further.
-    keys = dotted.split(".", 2 if dotted.startswith(("sweep.space.", "sharding.tables.")) else -1)
+    keys = dotted.split(".", 2 if dotted.startswith(NAMED_BY_USERS) else -1)
     for depth, key in enumerate(keys):
         place: Any = key
         if isinstance(settings, list) and key.isdigit() and int(key) < len(settings):

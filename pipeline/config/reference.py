@@ -12,8 +12,9 @@ from clickrank.pipeline.config.schema import Config
 
 INTRODUCTION = """# Config
 
-`clickrank keys` writes this page. Only `output`, `data.train`, `data.label` and `features` are
-required. A key with no default is off, or [chosen from the log](training.md#defaults).
+`clickrank keys` writes this page. Only `output`, `data.train`, `data.label` (or `data.labels`)
+and `features` are required. A key with no default is off, or [chosen from the
+log](training.md#defaults).
 """
 
 

@@ -4,29 +4,60 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from clickrank.models.catalogue import MODELS
+from clickrank.models.catalogue import MODELS, spec_of
 from clickrank.models.settings import ModelSettings, Settings, Share
 from clickrank.pipeline.config.data import DataSettings, Uri
 from clickrank.pipeline.config.features import FeatureSettings
+from clickrank.pipeline.config.metrics import (
+    LOSS,
+    Group,
+    Metric,
+    MetricName,
+    loss_metric,
+    ranking_metric,
+)
 from clickrank.pipeline.config.train import ShardingSettings, TrainSettings
 from clickrank.pipeline.errors import suggestion
+
+Columns = str | Annotated[list[str], Field(min_length=1)]
 
 
 class EvaluationSettings(Settings):
     """The `evaluation` section: how metrics are grouped, and whether scores are calibrated.
 
-    None of these keys affects training, so they may change between reruns of one model.
+    They may change between reruns of one model, unless the split or `train.monitor` uses them.
     """
 
     slices: list[str] = []
     """Columns to break the metrics down by, such as a country or a device."""
-    user: str | None = None
-    """The column that identifies a user. Group AUC is computed within each user's rows."""
-    request: str | None = None
-    """The column that identifies a request. NDCG is computed within each request's rows."""
+    user: Columns | None = None
+    """The column, or list of columns, that identifies a user. Group AUC is computed within each
+    user's rows.
+    """
+    request: Columns | None = None
+    """The column, or list of columns, that identifies a request. Request AUC, NDCG and MRR are
+    computed within each request's rows, and request AUC then leads in every verdict.
+    """
+    cutoffs: list[Annotated[int, Field(gt=0, lt=10**6)]] = [10]
+    """The values of k for which NDCG@k is reported."""
     calibrate: bool = True
     """Whether to fit a slope and an intercept for the logit on the validation rows. They are kept
     only if they help by more than chance would.
+    """
+
+    @property
+    def groups(self) -> dict[Group, list[str]]:
+        """The columns of each kind of group that is set."""
+        named: dict[Group, Columns | None] = {"user": self.user, "request": self.request}
+        return {key: [n] if isinstance(n, str) else n for key, n in named.items() if n}
+
+
+class ServingSettings(Settings):
+    """The `serving` section: what `export` adds to a bundle. It has no effect on training."""
+
+    weights: dict[str, float] = {}
+    """Maps labels to their weights in a ranking, which sorts by the weighted sum of the
+    predictions. A request may give its own. With none, a ranking sorts by the main label.
     """
 
 
@@ -58,16 +89,21 @@ class DailySettings(Settings):
     also rejected if it has more than 2 / `min_row_ratio` times that median.
     """
     max_click_odds_ratio: Annotated[float, Field(gt=1)] = 1.5
-    """A day is rejected if its odds of a click lie outside the baseline days' range by more than
-    this factor, after allowing for chance.
+    """A day is rejected if a label's odds, or a number's mean, lie outside the baseline days' range
+    by more than this factor, after allowing for chance.
     """
     max_drift: Annotated[float, Field(gt=0, le=1)] = 0.3
     """A day is rejected if, for any feature, more than this share of its rows have become missing
     or present, or have moved to other buckets. It is compared with the most similar baseline day,
     after allowing for chance.
     """
+    metrics: Annotated[list[MetricName], Field(min_length=1)] | None = None
+    """The held-out metrics in which a new model must be no worse than the current one. By default
+    they are `train.monitor`, request AUC if `evaluation.request` is set, AUC, and each label's
+    logloss or RMSE.
+    """
     tolerance: NonNegativeFloat = 0.0
-    """How much worse than the current model a new one may be, in held-out AUC or logloss and after
+    """How much worse than the current model a new one may be, in each of those metrics and after
     allowing for chance, and still be published.
     """
     keep_releases: PositiveInt = 7
@@ -77,8 +113,10 @@ class DailySettings(Settings):
 class SweepSettings(Settings):
     """The `sweep` section: the models and settings whose combinations `clickrank sweep` trains."""
 
-    models: list[str] = list(MODELS)
-    """The names of the models to try."""
+    models: list[str] | None = None
+    """The names of the models to try. By default all are tried, or with several labels, all the
+    deep ones.
+    """
     space: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """The settings to vary. It maps a dotted key, such as `model.embedding_dim`, to the list of
     values to try.
@@ -105,6 +143,7 @@ class Config(Settings):
     train: TrainSettings = TrainSettings()
     sharding: ShardingSettings = ShardingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    serving: ServingSettings = ServingSettings()
     daily: DailySettings = DailySettings()
     sweep: SweepSettings = SweepSettings()
 
@@ -124,7 +163,76 @@ class Config(Settings):
                 if name not in names:
                     hint = suggestion(name, names)
                     raise ValueError(f"model.{key}: {name!r} is no feature.{hint}")
-        for feature in (*self.features.dense, *self.features.sparse):
-            if feature.source.strip().casefold() == self.data.label.strip().casefold():
-                raise ValueError(f"features: {feature.source!r} is the label")
         return self
+
+    @model_validator(mode="after")
+    def _roles_are_apart(self) -> Self:
+        data, labels = self.data, self.data.label_names
+        roles = dict.fromkeys(labels, "the label" if len(labels) == 1 else "a label")
+        if data.position:
+            roles[data.position] = "data.position, which scoring does not know"
+        roles = {name.strip().casefold(): role for name, role in roles.items()}
+        for feature in (*self.features.dense, *self.features.sparse):
+            if role := roles.get(feature.source.strip().casefold()):
+                raise ValueError(f"features: {feature.source!r} is {role}")
+        if len(labels) > 1 and not spec_of(self.model.name).deep:
+            deep = ", ".join(name for name, spec in MODELS.items() if spec.deep)
+            raise ValueError(
+                f"model.name: {self.model.name} takes one label; for several use {deep}"
+            )
+        for name in self.serving.weights.keys() - set(labels):
+            raise ValueError(f"serving.weights: {name!r} is no label.{suggestion(name, labels)}")
+        if data.split.by == "request" and not self.evaluation.request:
+            raise ValueError("data.split.by is request, so evaluation.request must name a column")
+        return self
+
+    @model_validator(mode="after")
+    def _metrics_exist(self) -> Self:
+        named = [("train.monitor", self.train.monitor)] if self.train.monitor else []
+        kinds = {label.name: label.kind for label in self.data.all_labels}
+        for key, text in named + [("daily.metrics", text) for text in self.daily.metrics or ()]:
+            metric = Metric.parse(text)
+            if metric.name == LOSS and len(kinds) == 1:
+                raise ValueError(f"{key}: loss is the sum over several labels, and there is one")
+            if (label := self.label_of(metric)) not in kinds:
+                raise ValueError(f"{key}: {label!r} is no label.{suggestion(label, kinds)}")
+            if kinds[label] not in metric.facts.kinds:
+                raise ValueError(f"{key}: a {kinds[label]} label has no {metric.name}")
+            if (within := metric.facts.within) and within not in self.evaluation.groups:
+                raise ValueError(f"{key}: {metric.name} needs evaluation.{within}")
+        return self
+
+    def label_of(self, metric: Metric) -> str:
+        return metric.label or self.data.label_names[0]
+
+    @property
+    def monitored(self) -> Metric:
+        """The metric that picks a run's best checkpoint."""
+        if self.train.monitor:
+            return Metric.parse(self.train.monitor)
+        main, *others = self.data.all_labels
+        return Metric(LOSS) if others else loss_metric(main.kind)
+
+    @property
+    def deciding(self) -> Metric:
+        """The metric that picks the best of several runs.
+
+        A ranking metric is too noisy to choose among one run's checkpoints by default. Among
+        models it must decide, since a better logloss may come from what no request can use.
+        """
+        if self.evaluation.request and not self.train.monitor:
+            return ranking_metric(self.data.all_labels[0].kind)
+        return self.monitored
+
+    @property
+    def watched(self) -> list[Metric]:
+        """The metrics that each validation computes."""
+        kind = self.data.all_labels[0].kind
+        usual = [*[Metric("auc")] * (kind == "binary"), loss_metric(kind)]
+        return list(dict.fromkeys([self.deciding, self.monitored, *usual]))
+
+    @property
+    def cutoffs(self) -> list[int]:
+        """Each k for which NDCG@k is reported, which includes any that another key names."""
+        named = [self.deciding, *map(Metric.parse, self.daily.metrics or ())]
+        return sorted({*self.evaluation.cutoffs, *(m.cutoff for m in named if m.cutoff)})

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from clickrank.models.settings import Settings, Share
+from clickrank.pipeline.config.metrics import MetricName
 
 Placement = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "replicated"]
 
@@ -61,8 +62,11 @@ class TrainSettings(Settings):
     """
     validate_every: PositiveInt | None = None
     """The number of training steps between validations."""
-    monitor: Literal["auc", "logloss"] = "logloss"
-    """The validation metric that picks the best checkpoint and decides on early stopping."""
+    monitor: MetricName | None = None
+    """The validation metric that picks the best checkpoint and decides on early stopping, such as
+    `auc`, `request_auc`, `ndcg@10` or `labels.liked.auc`. The default is `logloss`, or `rmse` for a
+    number, or with several labels `loss`, the weighted sum over all of them.
+    """
     workers: PositiveInt | None = None
     """How many ranks (training processes) to start, unless torchrun has started them. The default
     is one for each GPU, or one if there is no GPU.

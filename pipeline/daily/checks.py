@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterator
 from statistics import median
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from clickrank.pipeline.config.data import DataSettings
+from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.config.schema import DailySettings
 from clickrank.pipeline.encoding.encoder import column_of
 from clickrank.pipeline.evaluation.metrics import ScoreHistogram
 from clickrank.pipeline.preprocessing.fields import Fields, bucket_codes
 from clickrank.pipeline.preprocessing.profile import missing_share
 from clickrank.pipeline.preprocessing.split import Split, read_blocks
+from clickrank.pipeline.preprocessing.targets import LabelTotals
 from clickrank.pipeline.serving.scorer import Scorer
 
 SAMPLED_BLOCKS = 24
@@ -36,15 +40,49 @@ class FeatureStatistics(BaseModel):
     """For a number, the share of rows that are missing, followed by the share in each bucket."""
 
 
+class LabelMean(BaseModel):
+    """A label's mean over a day, on a scale where a factor is a distance, with its standard error.
+
+    That scale is the log odds for a binary label, and the logarithm for a number. A label that has
+    no such mean, because it is always missing or can be negative, has no `level`.
+    """
+
+    mean: float | None
+    level: float | None = None
+    error: float = 0
+
+    @classmethod
+    def of_clicks(cls, clicks: float, rows: float) -> Self:
+        odds, error = (
+            (clicks + 0.5) / (rows - clicks + 0.5),
+            1 / (clicks + 0.5) + 1 / (rows - clicks + 0.5),
+        )
+        return cls(mean=clicks / rows, level=math.log(odds), error=math.sqrt(error))
+
+    @classmethod
+    def of(cls, label: Label, totals: LabelTotals, day: Split) -> Self:
+        if not totals.weight:
+            return cls(mean=None)
+        rows = day.impressions * totals.weight / day.weight
+        if label.kind == "binary":
+            return cls.of_clicks(totals.mean * rows, rows)
+        if totals.negative or not totals.mean:
+            return cls(mean=totals.mean)
+        error = math.sqrt(totals.variance / rows) / totals.mean
+        return cls(mean=totals.mean, level=math.log(totals.mean), error=error)
+
+
 class Profile(BaseModel):
     """A summary of one day, for later days to be compared with.
 
     Each release stores the profiles of the last accepted days, so checking a new day reads no old
-    data. `rows` and `clicks` count the whole day, and the other figures come from a sample of it.
+    data. `rows` and the labels count the whole day, and the other figures come from a sample of it.
     """
 
     rows: int
-    clicks: int
+    clicks: int | None
+    """For one plain label. Any others have `means`."""
+    means: dict[str, LabelMean] = {}
     sampled_rows: int
     features: dict[str, FeatureStatistics]
     auc: float | None = None
@@ -52,21 +90,28 @@ class Profile(BaseModel):
     auc_error: float = 0
 
 
-def profile_day(day: Split, fields: Fields, scorer: Scorer | None) -> Profile:
+def profile_day(day: Split, data: DataSettings, fields: Fields, scorer: Scorer | None) -> Profile:
     """Summarises a day. `scorer` is the current model, or None on the first day."""
     places = np.unique(np.linspace(0, len(day.blocks) - 1, SAMPLED_BLOCKS).astype(int))
     # Small files make small blocks, and then all of them fit.
     blocks = day.blocks if day.rows <= SAMPLED_BLOCKS * 8192 else [day.blocks[at] for at in places]
-    table = pa.concat_tables(read_blocks(blocks, [*fields.columns, "label"]))
+    targets = day.targets(data).model_copy(update={"weighted": False})
+    table = pa.concat_tables(read_blocks(blocks, fields.columns + targets.columns))
+    main = data.all_labels[0]
     found = Profile(
-        rows=day.rows,
-        clicks=day.clicks,
+        rows=day.impressions,
+        clicks=day.clicks if data.one_plain_label else None,
+        means={
+            label.name: LabelMean.of(label, totals, day)
+            for label, totals in zip(data.all_labels, day.totals, strict=True)
+            if not data.one_plain_label
+        },
         sampled_rows=len(table),
         features=dict(_features(table, fields, scorer)),
     )
-    if scorer:
-        histogram = ScoreHistogram()
-        histogram.add(scorer.logits(table), table["label"].to_numpy(), np.ones(len(table)))
+    if scorer and main.kind == "binary":
+        histogram, (values, weights) = ScoreHistogram(), targets.read(table)[main.name]
+        histogram.add(scorer.logits_by_label(table)[main.name], np.nan_to_num(values), weights)
         fewer = max(min(histogram.clicks, histogram.weight - histogram.clicks), 1)
         found.auc, found.auc_error = histogram.auc(), math.sqrt(1 / (6 * fewer))
     return found
@@ -102,15 +147,10 @@ def objections(day: Profile, baseline: list[Profile], limits: DailySettings) -> 
     usual = median(other.rows for other in baseline)
     if not limits.min_row_ratio * usual <= day.rows or day.rows * limits.min_row_ratio > 2 * usual:
         yield f"it has {day.rows:,} rows, against a usual {usual:,.0f}"
-    odds, error = _log_odds(day)
-    nearest = min(baseline, key=lambda other: abs(_log_odds(other)[0] - odds))
-    known = [_log_odds(other)[0] for other in baseline]
-    allowed = math.log(limits.max_click_odds_ratio) + STANDARD_ERRORS * math.hypot(
-        error, _log_odds(nearest)[1]
-    )
-    if not min(known) - allowed <= odds <= max(known) + allowed:
-        rates = f"{day.clicks / day.rows:.2%}, against a recent {nearest.clicks / nearest.rows:.2%}"
-        yield f"its click rate is {rates}"
+    for name, mean in _means(day).items():
+        if found := _shift(mean, [_means(other)[name] for other in baseline], limits):
+            style = ".2%" if day.clicks is not None else ",.4g"
+            yield f"its {name} is {mean.mean:{style}}, against a recent {found.mean:{style}}"
     for name, feature in day.features.items():
         others = [other.features[name] for other in baseline]
         rows = min(day.sampled_rows, *(other.sampled_rows for other in baseline))
@@ -123,10 +163,21 @@ def objections(day: Profile, baseline: list[Profile], limits: DailySettings) -> 
         yield f"the current model's AUC on it is {day.auc:.3f}{recent}; are the labels right?"
 
 
-def _log_odds(day: Profile) -> tuple[float, float]:
-    """Returns the day's log odds of a click, and their standard error."""
-    clicks, others = day.clicks + 0.5, day.rows - day.clicks + 0.5
-    return math.log(clicks / others), math.sqrt(1 / clicks + 1 / others)
+def _means(day: Profile) -> dict[str, LabelMean]:
+    if day.clicks is None:
+        return {f"mean of {name}": mean for name, mean in day.means.items()}
+    return {"click rate": LabelMean.of_clicks(day.clicks, day.rows)}
+
+
+def _shift(day: LabelMean, others: list[LabelMean], limits: DailySettings) -> LabelMean | None:
+    """Returns the nearest baseline day's mean, if this one is too far outside their range."""
+    known = {other.level: other for other in others if other.level is not None}
+    if day.level is None or not known:
+        return None
+    nearest = known[min(known, key=lambda level: abs(level - (day.level or 0)))]
+    allowed = math.log(limits.max_click_odds_ratio)
+    allowed += STANDARD_ERRORS * math.hypot(day.error, nearest.error)
+    return None if min(known) - allowed <= day.level <= max(known) + allowed else nearest
 
 
 def _drift(

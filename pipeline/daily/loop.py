@@ -25,8 +25,11 @@ from clickrank.pipeline.preprocessing.fit import fit, refit
 from clickrank.pipeline.preprocessing.fitted import fitted_folder
 from clickrank.pipeline.preprocessing.logs import snapshots_of, with_declared_lists
 from clickrank.pipeline.preprocessing.manifest import Manifest, Part, parts_of, prepared_folder
+from clickrank.pipeline.preprocessing.outcomes import check_links
 from clickrank.pipeline.preprocessing.prepare import check_found, prepare_files
 from clickrank.pipeline.preprocessing.split import Rule, Segment
+from clickrank.pipeline.preprocessing.survey import check_trainable, downsampled, survey
+from clickrank.pipeline.preprocessing.targets import Targets
 from clickrank.pipeline.serving.scorer import Scorer
 from clickrank.pipeline.training.launch import launch
 
@@ -93,11 +96,14 @@ def _take(
             job, release, current = _candidate(config, day, releases, cluster, forced)
         output, maps = job.config.output, fitted_folder(job.config)
         try:
-            launch(job.config.train, lambda: claimed(job))
-            reasons = []
+            metrics = launch(job.config.train, lambda: claimed(job)) or {}
+            for warning in metrics["warnings"]:
+                progress.say(f"Warning: {warning}")
+            reasons = (
+                [] if forced else list(gate.no_better_than_constant(metrics["valid"]["labels"]))
+            )
             if current and not forced:
-                held_out, tolerance = job.splits.valid, config.daily.tolerance
-                reasons = list(gate.objections(current, output, held_out, tolerance))
+                reasons += gate.objections(job.config, current, job.splits.valid)
         except NotFinite as error:
             reasons = [str(error)]
         if reasons:
@@ -107,7 +113,7 @@ def _take(
         verdict.status, verdict.reasons = "rejected", rejection.reasons
         releases.record(day.folder_name, verdict)
         return verdict
-    export(output, storage.join(output, BUNDLE))
+    export(output, storage.join(output, BUNDLE), weights=config.serving.weights)
     lease.check()
     releases.publish(release)
     for old in reversed(list(islice(releases.lineage(), config.daily.keep_releases, None))):
@@ -125,7 +131,7 @@ def _candidate(
     origin = previous.folder if previous else [config.features, config.model, config.train.seed]
     folder = f"days/{day.folder_name}-{storage.digest(day.signature, origin)[:8]}"
     config, start_from = _settings(config, day, releases, previous, folder)
-    prepared, weighted = prepared_folder(config), bool(config.data.weight)
+    prepared, targets = prepared_folder(config), Targets.of(config.data)
     current = Scorer.load(releases.uri(previous.folder, BUNDLE)) if previous else None
     with _rejecting_bad_data(unless_first=previous is None):
         encoder = settle(
@@ -135,24 +141,22 @@ def _candidate(
         check_found(files, day.name)
         earlier, latest = _hold_out(config, parts_of(files), cluster)
         segments = [previous.held_out, earlier] if previous else [earlier]
-        valid, none = (
-            splitting.survey(prepared, held, weighted, cluster) for held in ([latest], [])
-        )
+        valid, none = (survey(prepared, held, targets, cluster) for held in ([latest], []))
         if not forced and not config.data.allow_copies:
             copies.refuse_copied_files(files)
-            valid, notes = splitting.without_copies(valid, segments, weighted, day.name, cluster)
+            valid, notes = splitting.without_copies(valid, segments, targets, day.name, cluster)
             for note in notes:
                 progress.say(note)
-    whole = splitting.survey(prepared, [Segment(parts=earlier.parts)], weighted, cluster)
+    whole = survey(prepared, [Segment(parts=earlier.parts)], targets, cluster)
     if previous and current:
-        profile = checks.profile_day(whole, current.bundle.fitted.fields, current)
+        profile = checks.profile_day(whole, config.data, current.bundle.fitted.fields, current)
         if not forced and (reasons := list(checks.objections(profile, previous.profiles, limits))):
             raise Rejected(reasons)
-    train = splitting.downsampled(
-        splitting.survey(prepared, segments, weighted, cluster), config.data, cluster
-    )
-    splitting.check_trainable(train, day.name)
-    config, chosen = with_defaults(config, train.rows, train.clicks)
+    train = downsampled(survey(prepared, segments, targets, cluster), config.data, cluster)
+    with _rejecting_bad_data(unless_first=previous is None):
+        check_trainable(train, config.data, day.name)
+        check_links(current.bundle.layout.links if current else {}, train, day.name)
+    config, chosen = with_defaults(config, train)
     earlier_days = previous.recent if previous else []
     # The output may have moved since those splits were recorded, so their folder is set again.
     recent = [split.model_copy(update={"folder": prepared}) for split in earlier_days]
@@ -161,8 +165,8 @@ def _candidate(
         fitted = refit(current.bundle.fitted, recent, fitted_folder(config), cluster)
         profiles = [*previous.profiles, profile][-limits.baseline_days :]
     else:
-        fitted = fit(config.features, train, fitted_folder(config), cluster)
-        profiles = [checks.profile_day(whole, fitted.fields, None)]
+        fitted = fit(config.features, config.data, train, fitted_folder(config), cluster)
+        profiles = [checks.profile_day(whole, config.data, fitted.fields, None)]
     manifest = Manifest(
         config=config, encoder=encoder, splits={"train": files}, snapshots=snapshots_of(day.files)
     )

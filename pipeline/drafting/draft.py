@@ -1,23 +1,21 @@
 """Drafts a config from a sample of a log."""
 
 import re
-import textwrap
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import polars as pl
-import yaml
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.drafting.columns import discover
+from clickrank.pipeline.drafting.context import find_context
+from clickrank.pipeline.drafting.document import Draft
 from clickrank.pipeline.drafting.roles import Role, SampledColumn
-from clickrank.pipeline.encoding import ids, numbers, times
+from clickrank.pipeline.encoding import ids, numbers
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing.fields import HOUR
 from clickrank.pipeline.sources import RawFile, Wanted, find_files, mixed
 from clickrank.pipeline.sources.chunks import normalized_name
 from clickrank.pipeline.sources.hints import Hints
@@ -26,68 +24,6 @@ from clickrank.pipeline.sources.sample import sample
 
 SAMPLE_ROWS = 50_000
 SAMPLE_CELLS = 10_000_000
-SORTED_CORRELATION = 0.9
-"""A log counts as sorted by time if its times' ranks correlate this well with row position."""
-
-
-@dataclass
-class Draft:
-    """A guessed config, with the reasons for leaving columns out and for the choice of split.
-
-    It is separate from `Config` because a person is meant to check it. Its YAML has only the keys
-    that were given or guessed, with comments that explain the guesses.
-    """
-
-    output: str
-    data: dict[str, Any]
-    rows: int
-    """How many sampled rows the guesses rest on."""
-    dense: list[Any] = field(default_factory=list)
-    sparse: list[Any] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=dict)
-    """The columns that did not become features, grouped by the reason."""
-    split_note: str = "validation and test rows are drawn at random"
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        features = {"dense": self.dense, "sparse": self.sparse}
-        return {"output": self.output, "data": self.data, "features": features}
-
-    def leave_out(self, name: str, reason: str) -> None:
-        self.left_out.setdefault(reason, []).append(name)
-
-    def to_yaml(self) -> str:
-        lines = [
-            f"# Drafted by `clickrank init` from {self.rows:,} rows. Check the columns' roles."
-        ]
-        lines += [f"output: {_flow(self.output)}", "data:"]
-        notes = {
-            "split": self.split_note,
-            "columns": "the file has no header",
-            "label_values": "the rarer value is taken for the click; swap them if it is not",
-        }
-        for key, value in self.data.items():
-            note = f"  # {notes[key]}" if key in notes else ""
-            lines.append(f"  {key}: {_flow(value)}{note}")
-        lines.append("features:")
-        if self.dense:
-            lines += ["  # Numbers", f"  dense: {_flow(self.dense)}"]
-        if all(isinstance(feature, str) for feature in self.sparse):
-            lines += ["  # Ids", f"  sparse: {_flow(self.sparse)}"] * bool(self.sparse)
-        else:
-            lines += ["  # Ids", "  sparse:", *(f"    - {_flow(f)}" for f in self.sparse)]
-        for reason, names in self.left_out.items():
-            note = f"Left out, {ascii(reason)[1:-1]}: {', '.join(map(repr, names))}"
-            lines += textwrap.wrap(note, 100, initial_indent="# ", subsequent_indent="#   ")
-        return "\n".join(lines) + "\n"
-
-
-def _flow(value: Any) -> str:
-    """Writes a value as YAML in flow style, such as `[a, b]`, wrapping it if it is long."""
-    text = yaml.safe_dump(
-        [value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=90
-    )
-    return text.strip()[1:-1].replace("\n", "\n    ")
 
 
 def draft(source: str, label: str, written: FileFormat) -> Draft:
@@ -108,15 +44,10 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
         for column in frame
         if column.name != label
     }
-    _assign(
-        found,
-        {
-            n: Role("out", reason="the label again")
-            if normalized_name(n) == normalized_name(label)
-            else r
-            for n, r in roles.items()
-        },
-    )
+    for name in roles:
+        if normalized_name(name) == normalized_name(label):
+            roles[name] = Role("out", reason="the label again")
+    _assign(found, find_context(found, roles))
     if not found.dense and not found.sparse:
         reasons = "; ".join(f"{', '.join(n)}: {reason}" for reason, n in found.left_out.items())
         raise UserError(f"{source} has no column that could be a feature ({reasons}).")
@@ -191,38 +122,4 @@ def _assign(found: Draft, roles: dict[str, Role]) -> None:
                 feature["weights"] = name
             else:
                 found.leave_out(name, role.reason)
-    found.data["split"] = {"by": "fraction"}
-    for name, role in roles.items():
-        if role.kind == "time" and role.values is not None:
-            _add_time(found, name, role, set(roles))
-
-
-def _add_time(found: Draft, name: str, role: Role, taken: set[str]) -> None:
-    """Adds a time's hour and weekday as features if they vary, and splits by it if it is sorted."""
-    moments = np.asarray(role.values)
-    known = moments[moments != times.MISSING]
-    hours = known // HOUR
-    parts = [
-        p for p, codes in {"hour": hours % 24, "weekday": hours // 24}.items() if np.ptp(codes)
-    ]
-    ranks = np.unique(moments, return_inverse=True)[1]
-    splits = "time" not in found.data and len(known) == len(moments) and ranks.max() >= 9
-    # A log that is not in time order was probably shuffled on purpose, so it keeps a random split.
-    if splits and abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) > SORTED_CORRELATION:
-        found.data = {**found.data, "time": name}
-        found.data["split"] = {**found.data.pop("split"), "by": "time"}
-        found.split_note = "the log is in time order, so its latest rows are held out"
-    elif splits:
-        found.split_note = f"to hold out the latest rows, use by: time, and time: {name!r}"
-    if found.data.get("time") == name and np.ptp(hours) < 24 * 10:
-        # In so short a log, the held-out days may be weekdays that training never sees.
-        parts = [part for part in parts if part != "weekday"]
-    for part in parts:
-        feature = f"{name}_{part}"
-        found.sparse.append(
-            {"name": feature + "_" * (feature in taken), "column": name, "part": part}
-        )
-    if parts or found.data.get("time") == name:
-        found.data |= role.options
-    else:
-        found.leave_out(name, "a time that hardly varies")
+    found.sparse += [feature for role in roles.values() for feature in role.features]

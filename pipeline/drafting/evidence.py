@@ -1,70 +1,88 @@
-"""Measures, on a sample, how a column relates to the label, to help guess the column's role."""
+"""Measures, on a sample, how a column relates to the label and to others, to guess its role."""
 
 import numpy as np
 
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation import leaks
 
-BUCKETS = 20
-FEWEST_ROWS = 200
-GIVEAWAY_AUC = 0.98
-"""A column that reaches this AUC on its own is taken to leak the label."""
 SURE_ROWS = 50
 """If all the rows with some value are clicked, that counts as a leak when it is less likely to
 happen by chance than a fair coin is to land heads this many times running.
 """
+OUTCOMES = [(0.1, 0.75, 3.0), (1.0, 0.95, 10.0)]
+"""An event is taken to follow the click if it is in at most this share of the rows, at least this
+share of those are clicked, and their odds are clearly this many times those of the others. Logs are
+never so clean that every like has its click."""
+SORTED_CORRELATION = 0.9
+FEWEST_PAIRS = 20
 
 
-def codes_of(values: np.ndarray) -> np.ndarray:
-    """Numbers the distinct values from 0, in rising order, and returns each value's number."""
-    return np.unique(values, return_inverse=True)[1]
-
-
-def buckets_of(numbers: np.ndarray) -> np.ndarray:
-    """Returns each number's quantile bucket. Missing numbers get a bucket of their own."""
-    present = numbers[~np.isnan(numbers)]
-    edges = np.unique(np.quantile(present, np.linspace(0, 1, BUCKETS + 1)[:-1], method="lower"))
-    return np.searchsorted(np.append(edges, np.inf), numbers)
-
-
-def held_out_auc(codes: np.ndarray, labels: np.ndarray) -> float:
-    """Measures how well the codes alone predict the label, as an AUC.
-
-    Each code's click rate is fitted on a random half of the rows and scored on the other half.
-    Otherwise a column of unique values would seem to predict perfectly.
-    """
-    fitted, size = np.random.default_rng(0).random(len(codes)) < 0.5, codes.max() + 1
-    clicks, rows = (
-        np.bincount(codes[fitted], labels[fitted], size),
-        np.bincount(codes[fitted], None, size),
-    )
-    return auc(((clicks + labels.mean()) / (rows + 1))[codes[~fitted]], labels[~fitted])
-
-
-def auc(scores: np.ndarray, labels: np.ndarray) -> float:
-    histogram = ScoreHistogram()
-    histogram.add(codes_of(scores).astype(np.float32), labels, np.ones(len(labels)))
-    return histogram.auc() or 0.5
-
-
-def gives_label_away(
-    codes: np.ndarray, numbers: np.ndarray | None, present: np.ndarray, labels: np.ndarray
-) -> bool:
+def gives_label_away(cells: leaks.Cells, labels: np.ndarray) -> bool:
     """Whether a column predicts the label so well that it was probably recorded after the click."""
-    if len(labels) < FEWEST_ROWS or min(labels.sum(), (1 - labels).sum()) < 10:
+    if not leaks.can_judge(labels):
         return False
-    aucs = [held_out_auc(codes, labels)]
     # A column also leaks if only clicked rows have a value in it, as with a purchase or its time.
     # Its AUC may still be low, so each such set of rows is tested on its own.
-    marks = [present]
-    if numbers is not None:
-        aucs += [auc(np.nan_to_num(numbers, nan=-np.inf) * sign, labels) for sign in (1, -1)]
-        marks += [np.nan_to_num(numbers) != 0]
-    elif codes.max() == 1:
-        marks += [codes == 0, codes == 1]
-    sure = any(
-        labels[mark].all() and labels.mean() ** mark.sum() < 0.5**SURE_ROWS for mark in marks
+    marks = cells.marks()
+    sure = any(labels[m].all() and labels.mean() ** m.sum() < 0.5**SURE_ROWS for m in marks)
+    return sure or cells.auc(labels) >= leaks.GIVEAWAY_AUC
+
+
+def follows_click(cells: leaks.Cells, labels: np.ndarray) -> bool:
+    """Whether the rows that have a value in the column, other than 0, are nearly all clicked."""
+    for mark in cells.marks()[: 1 if cells.numbers is None else 2]:
+        counts = np.bincount(2 * mark + labels.astype(int), minlength=4) + 0.5
+        ratio = counts[0] * counts[3] / (counts[1] * counts[2])
+        least = ratio * np.exp(-2 * np.sqrt((1 / counts).sum()))
+        rate = counts[3] / (counts[2] + counts[3])
+        if any(mark.mean() <= a and rate >= b and least >= c for a, b, c in OUTCOMES):
+            return True
+    return False
+
+
+def is_sorted(values: np.ndarray) -> bool:
+    """Whether the values roughly rise, or fall, with the rows' order."""
+    ranks = leaks.codes_of(values)
+    return (
+        ranks.max() > 0
+        and abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) > SORTED_CORRELATION
     )
-    return max(aucs) >= GIVEAWAY_AUC or sure
+
+
+def repeats(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs each row with the next one that has the same code."""
+    order = np.argsort(codes, kind="stable")
+    same = codes[order[1:]] == codes[order[:-1]]
+    return order[:-1][same], order[1:][same]
+
+
+def is_attribute(codes: np.ndarray, ids: list[np.ndarray]) -> bool:
+    """Whether one of the id columns fixes this one's value, as an item does its price."""
+    unusual = codes != np.bincount(codes).argmax()
+    for earlier, later in map(repeats, ids):
+        # A rare event is absent from most pairs of rows, so those pairs say nothing.
+        telling = unusual[earlier] | unusual[later]
+        if (
+            telling.sum() >= FEWEST_PAIRS
+            and (codes[earlier] == codes[later])[telling].mean() > 0.98
+        ):
+            return True
+    return False
+
+
+def never_recurs(codes: np.ndarray, moments: np.ndarray) -> bool:
+    """Whether the latest rows' ids are almost never those of earlier rows.
+
+    In a thin sample most ids occur only once anyway, so the count is compared with what it would
+    be if the rows were in random order.
+    """
+
+    def seen(order: np.ndarray) -> int:
+        return int(
+            np.isin(codes[order[-len(order) // 10 :]], codes[order[: len(order) * 8 // 10]]).sum()
+        )
+
+    by_chance = seen(np.random.default_rng(0).permutation(len(codes)))
+    return by_chance >= FEWEST_PAIRS and seen(np.argsort(moments, kind="stable")) < 0.01 * by_chance
 
 
 def excess(fine: np.ndarray, coarse: np.ndarray, labels: np.ndarray) -> float:

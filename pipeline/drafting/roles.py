@@ -3,31 +3,26 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.drafting import evidence
+from clickrank.pipeline.drafting import evidence, names
+from clickrank.pipeline.drafting.names import NUMBER_WORDS, THING_WORDS, TIME_WORDS, words
 from clickrank.pipeline.encoding import ids, lists, numbers, times
 from clickrank.pipeline.encoding.context import ParseContext
+from clickrank.pipeline.evaluation import leaks
 from clickrank.pipeline.sources import mixed
 from clickrank.pipeline.sources.hints import Hints
 
-ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "zip", "zipcode", "hash", "sku", "ip"}
-"""A column of integers whose name ends in one of these words is taken for ids."""
-THING_WORDS = {"user", "item", "movie", "product", "ad", "campaign", "advertiser", "site", "app"}
-"""These last words also suggest ids, and outweigh a number word earlier in the name."""
-THING_WORDS |= {"category", "brand", "device", "city", "country", "region", "type", "year", "shop"}
-THING_WORDS |= {"publisher", "creative", "customer", "session", "channel", "os", "seller", "slot"}
-NUMBER_WORDS = {"count", "cnt", "num", "n", "total", "sum", "price", "cost", "amount", "age", "bid"}
-"""A column of integers with one of these words in its name is taken for a quantity."""
-NUMBER_WORDS |= {"duration", "length", "size", "score", "views", "clicks", "impressions", "days"}
-NUMBER_WORDS |= {"seconds", "minutes", "hours", "cents", "ms", "visits", "income", "distance"}
-TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "epoch"}
-"""A column of numbers is tried as a time only if its name ends in one of these words."""
 EPOCH_RANGE = (631e12, 2209e12)  # 1990 to 2040, in microseconds
+LONGEST_UNNAMED_SPAN = 2 * 365 * 86_400e6
+"""Ids may lie in that range too, but seldom all within two years of it."""
+ROW_ID = "a row id"
+RANGE = r"^[\[(][^,]+,[^,]+[\])]$"
+"""Matches a bucket's name, such as `[100,1k)`."""
 FEW_VALUES = 20
 TRIAL_CELLS = 200
 DOUBTS = r"data\.(decimal|day_first)"
@@ -49,11 +44,24 @@ class Role(NamedTuple):
     """Why the column is left out, if it is. The draft prints this in a comment."""
     values: np.ndarray | None = None
     """Each sampled row's time in microseconds, or the length of its list."""
+    cells: leaks.Cells | None = None
+    outcome: Literal["", "likely", "sure"] = ""
+    """Whether the column seems to be known only after the click. If not, it is of its `kind`."""
+    features: list[dict[str, str]] = []
+    """For a time, the parts of it that become features."""
 
+    @property
+    def codes(self) -> np.ndarray:
+        assert self.cells is not None, "a list has no codes"
+        return self.cells.codes
 
-def words(name: str) -> list[str]:
-    """Splits a column's name into lower-case words, at capitals and at anything but a letter."""
-    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    @property
+    def label_kind(self) -> str | None:
+        """The kind of label that the column could be, if any."""
+        if self.cells is None or self.cells.numbers is None or self.kind == "time":
+            return None
+        known = self.cells.numbers[~np.isnan(self.cells.numbers)]
+        return "binary" if np.isin(known, (0, 1)).all() else "number"
 
 
 class SampledColumn:
@@ -104,35 +112,46 @@ class SampledColumn:
         ambiguous = any("data.decimal" in reason for reason in context.problems.values())
         is_number = (ambiguous or self._parses(context)) and not np.isnan(values).all()
         codes = text.rank("dense").to_numpy().astype(int) - 1
-        if evidence.gives_label_away(
-            codes, values if is_number else None, self._present, self._labels
-        ):
-            return Role("out", reason="it gives the label away")
-        if time := self._time(is_number):
+        cells = leaks.Cells(codes, values if is_number else None, self._present)
+        role = self._kind(values if is_number else None, ambiguous, bool(unreadable.problems))
+        role = role._replace(cells=cells)
+        if evidence.gives_label_away(cells, self._labels):
+            return role._replace(outcome="sure")
+        named = names.names_an_outcome(self._cells.name) and (is_number or self._distinct == 2)
+        likely = named or evidence.follows_click(cells, self._labels)
+        return role._replace(outcome="likely") if likely else role
+
+    def _kind(self, values: np.ndarray | None, ambiguous: bool, inexact: bool) -> Role:
+        if time := self._time(values):
             return time
-        if not is_number:
+        if values is None:
             return self._of_text()
         if ambiguous:
             return Role("out", reason="its numbers read two ways; set data.decimal and add it")
         role = self._of_numbers(values)
-        return (
-            Role("out", reason="its ids are floats, and inexact")
-            if role.kind == "id" and unreadable.problems
-            else role
-        )
+        unusable = role.kind == "id" and inexact
+        return Role("out", reason="its ids are floats, and inexact") if unusable else role
 
-    def _time(self, is_number: bool) -> Role | None:
-        if is_number and not TIME_WORDS & set(self._words[-1:]):
+    def _time(self, values: np.ndarray | None) -> Role | None:
+        """Numbers are a time if their name or their order says so, or if they span few years."""
+        is_number, named = values is not None, bool(TIME_WORDS & set(self._words))
+        if values is not None and (
+            np.nanmedian(values) < 1e7 or names.names_an_id(self._cells.name)
+        ):
             return None
-        if not is_number and not self._might_be(partial(times.parse, calendar=True)):
+        if not (is_number and named) and not self._might_be(partial(times.parse, calendar=True)):
             return None
-        attempts: list[dict[str, Any]] = [{}, {"time_format": "%y%m%d%H"}][: 1 + is_number]
+        attempts: list[dict[str, Any]] = [{}, {"time_format": "%y%m%d%H"}][
+            : 1 + (is_number and named)
+        ]
         for options in attempts:
             moments = times.parse(self._cells, context := self._context(**options), calendar=True)
             known = moments[moments != times.MISSING]
             if any("data.day_first" in reason for reason in context.problems.values()):
                 return Role("out", reason="day and month could be either way; set data.day_first")
             plausible = len(known) and EPOCH_RANGE[0] < np.median(known) < EPOCH_RANGE[1]
+            if plausible and not named:
+                plausible = np.ptp(known) < LONGEST_UNNAMED_SPAN or evidence.is_sorted(known)
             if len(known) and self._parses(context) and (plausible or not is_number):
                 if self._text.str.contains(r"^\d\d?[/-]\d\d?[/-]").any():
                     day_first = times.parse(self._cells, self._context(day_first=True), True)
@@ -146,6 +165,9 @@ class SampledColumn:
     def _of_text(self) -> Role:
         """Guesses whether a column of text holds lists, free text, row ids or ordinary ids."""
         text = self._text.filter(self._text != "")
+        half_open = text.str.contains(r"^\[[^\]]*\)$|^\([^)]*\]$").any()
+        if half_open and text.filter(text.str.contains(",")).str.contains(RANGE).all():
+            return Role("id")
         if lists.is_printed(text, None, self._context()).mean() > 0.9:  # type: ignore[operator]
             return self._list(None)
         for separator in "|;^\x02, ":
@@ -161,7 +183,7 @@ class SampledColumn:
         spaces = text.str.count_matches(" ", literal=True).mean()
         if spaces >= 1.5 and self._distinct > max(50, 0.05 * len(text)):  # type: ignore[operator]
             return Role("out", reason="free text")
-        return Role("out", reason="a row id") if self._is_unique() else Role("id")
+        return Role("out", reason=ROW_ID) if self._is_unique() else Role("id")
 
     def _list(self, separator: str | None) -> Role:
         lengths, items = lists.split(self._cells, separator, context := self._context())
@@ -176,7 +198,9 @@ class SampledColumn:
         options: dict[str, Any] = {"separator": separator} if separator else {"list": True}
         if text.str.contains(r"^[^:]+:\d*\.\d+$").mean() > 0.9:  # type: ignore[operator]
             options["weight_separator"] = ":"
-        return Role("list", options, values=lengths)
+        cells = leaks.Cells(leaks.codes_of(lengths), None, lengths > 0)
+        sure = evidence.gives_label_away(cells, self._labels)
+        return Role("list", options, values=lengths, outcome="sure" if sure else "")
 
     def _of_numbers(self, values: np.ndarray) -> Role:
         """Guesses whether a column of numbers holds quantities, row ids or ordinary ids."""
@@ -184,16 +208,16 @@ class SampledColumn:
         known, labels, last = values[present], self._labels[present], "".join(self._words[-1:])
         if (known != np.round(known)).any() or not np.isfinite(known).all():
             return Role("number")
-        if last in ID_WORDS or (last not in NUMBER_WORDS and re.search(r"[a-z]{4}id$", last)):
-            return Role("out", reason="a row id") if self._is_unique() else Role("id")
+        if names.names_an_id(self._cells.name):
+            return Role("out", reason=ROW_ID) if self._is_unique() else Role("id")
         if NUMBER_WORDS & set(self._words) and last not in THING_WORDS:
             return Role("number")
         if self._is_unique():
-            return Role("out", reason="a row id")
+            return Role("out", reason=ROW_ID)
         coded = self._text.str.contains(r"^0\d").any() or np.median(np.abs(known)) >= 1e8
         if last in THING_WORDS or coded or self._distinct <= FEW_VALUES:
             return Role("id")
-        exact, buckets = evidence.codes_of(known), evidence.buckets_of(known)
+        exact, buckets = leaks.codes_of(known), leaks.buckets_of(known)
         if evidence.is_rough(known) or evidence.excess(exact, buckets, labels) > CLEAR:
             return Role("id")
         low, lower, upper, high = np.quantile(known, [0.005, 0.25, 0.75, 0.995])

@@ -1,7 +1,7 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, Self
 
 import numpy as np
@@ -13,9 +13,13 @@ from clickrank.pipeline import storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import Feature, FeatureSettings, SparseFeature
+from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.encoding import ids, lists, numbers, times
 from clickrank.pipeline.encoding.context import ParseContext
+from clickrank.pipeline.encoding.derive import Derivation, Expression
 from clickrank.pipeline.encoding.notation import Notation
+from clickrank.pipeline.encoding.sql import Reading
+from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Wanted
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
 
@@ -24,6 +28,11 @@ FORMAT_1_HASH, HASH = "xxh3_64/1", "xxh3_64/2"
 
 docs/formats.md lists how the two differ.
 """
+KEPT = "kept"
+"""With `data.where`, encoded rows have this column, which says whether the row meets it."""
+READINGS: dict[str, Reading] = dict.fromkeys(["id", "ids"], "text")
+READINGS |= dict.fromkeys(["time", "date"], "time")
+"""How an expression should read a column that it passes on as this kind, if not as a number."""
 
 
 class Column(BaseModel):
@@ -34,7 +43,7 @@ class Column(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True)
-    kind: Literal["label", "weight", "time", "date", "number", "id", "ids", "text"]
+    kind: Literal["label", "amount", "weight", "time", "date", "number", "id", "ids", "text"]
     source: str
     is_list: bool = False
     separator: str | None = None
@@ -44,12 +53,27 @@ class Column(BaseModel):
     """For a label, the two values that stand for no click and for a click."""
     place: int = Field(default=0, exclude_if=lambda value: not value)
     """For a label, its place among the labels. The main one has 0."""
+    optional: bool = Field(default=False, exclude_if=lambda value: not value)
+    """For a label, whether a row may lack it."""
+    out_of: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """For an aggregated label, the raw column with its impressions."""
+
+    @property
+    def is_label(self) -> bool:
+        """A binary label has the kind `label`. A number or a count of clicks is an `amount`."""
+        return self.kind in ("label", "amount")
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for name in (self.source, self.weights, self.out_of) if name is not None]
 
     @property
     def name(self) -> str:
         """Its name in the prepared files: an identifier, which Petastorm needs it to be."""
-        if self.kind in ("label", "weight", "time"):
-            return _numbered(self.kind, self.place)
+        if self.is_label:
+            return _numbered("label", self.place)
+        if self.kind in ("weight", "time"):
+            return self.kind
         plain = re.sub(r"\W", "_", self.source, flags=re.ASCII)
         unusual = plain != self.source or self.weighted or self.separator not in (None, "|")
         return f"{self.kind}_{plain}" + (f"_{storage.digest(self)[:6]}" if unusual else "")
@@ -66,6 +90,21 @@ def _numbered(stem: str, place: int) -> str:
 def label_columns(stem: str, labels: Iterable[str]) -> dict[str, str]:
     """For each label, the name of its column in a stored file: `label`, `label_1` and so on."""
     return {label: _numbered(stem, place) for place, label in enumerate(labels)}
+
+
+def columns_of_labels(labels: list[Label]) -> list[Column]:
+    """A row may lack a label only where there are several. Otherwise it would teach nothing."""
+    return [
+        Column(
+            kind="amount" if label.kind == "number" or label.out_of else "label",
+            source=label.name,
+            values=label.values,
+            place=place,
+            optional=len(labels) > 1,
+            out_of=label.out_of,
+        )
+        for place, label in enumerate(labels)
+    ]
 
 
 def column_of(feature: Feature) -> Column:
@@ -110,23 +149,50 @@ class Encoder(BaseModel):
     """
     synonyms: dict[str, dict[str, str]] = Field(default={}, exclude_if=lambda value: not value)
     """By prepared column: spellings that a format 1 model never saw, and the ones that it did."""
+    derivation: Derivation = Field(default=Derivation(), exclude_if=lambda v: v == Derivation())
 
     @classmethod
     def for_training(cls, config: Config, like: "Encoder | None" = None) -> Self:
         """The encoder for a config. With `like`, it reads cells by that earlier encoder's rules."""
         data, evaluation = config.data, config.evaluation
-        roles = {"weight": data.weight, "time": data.time}
-        columns = [
-            Column(kind="label", source=name, values=data.label_values, place=place)
-            for place, name in enumerate(data.label_names)
-        ]
+        features = feature_columns(config.features)
+        roles = {"weight": data.weight, "time": data.time, "number": data.position}
+        columns = columns_of_labels(data.all_labels)
         columns += [Column(kind=kind, source=name) for kind, name in roles.items() if name]  # type: ignore[arg-type]
-        columns += feature_columns(config.features)
         extras = [Column(kind="text", source=name) for name in evaluation.slices]
-        extras += [Column(kind="id", source=n) for n in (evaluation.user, evaluation.request) if n]
-        extras = [column for column in dict.fromkeys(extras) if column not in columns]
+        extras += [
+            Column(kind="id", source=n) for names in evaluation.groups.values() for n in names
+        ]
+        extras = [column for column in dict.fromkeys(extras) if column not in columns + features]
+        uses = {
+            column.source: "text" if column.values else READINGS.get(column.kind, "number")
+            for column in columns + features
+        }
+        derivation = Derivation.of(data.derive, data.where, uses)
+        for name, earlier in like.derivation.columns.items() if like else ():
+            if name in derivation.columns:
+                derivation.columns[name].in_log = earlier.in_log
+        _refuse_leaks(derivation, features, data.label_names, data.position)
         rules = like.model_dump(include={"hash", "notations", "synonyms"}) if like else {}
-        return cls(written=data.file_format, columns=columns, extras=extras, **rules)
+        return cls(
+            written=data.file_format,
+            columns=columns + features,
+            extras=extras,
+            derivation=derivation,
+            **rules,
+        )
+
+    def filtering(self, where: Expression | None) -> Self:
+        derivation = self.derivation.model_copy(update={"where": where})
+        return self.model_copy(update={"derivation": derivation})
+
+    def for_scoring(self, features: FeatureSettings) -> Self:
+        """Returns an encoder that needs only what the features need, and keeps every row."""
+        derivation = self.derivation.model_copy(
+            update={"where": None, "as_sent": bool(self.derivation.columns)}
+        )
+        changes = {"columns": feature_columns(features), "extras": [], "derivation": derivation}
+        return self.model_copy(update=changes)
 
     @property
     def format_1_rules(self) -> bool:
@@ -136,13 +202,31 @@ class Encoder(BaseModel):
         return ParseContext(self.written, hints, self.notations, self.format_1_rules)
 
     @property
+    def sources(self) -> list[str]:
+        """The columns, raw or derived, that the prepared ones are made from."""
+        return list(dict.fromkeys(name for c in self.columns + self.extras for name in c.sources))
+
+    @property
+    def inputs(self) -> list[str]:
+        """The raw columns from which all of those can be had."""
+        return self.derivation.needed(self.sources)[1]
+
+    @property
     def wanted(self) -> Wanted:
-        columns = self.columns + self.extras
-        sources = [name for c in columns for name in (c.source, c.weights) if name is not None]
+        """The raw columns to read. Ask `lacking` whether enough of the optional ones were found."""
+        derived, raw = self.derivation.needed(self.sources)
+        sendable = [name for name in derived if self.derivation.may_be_sent(name)]
+        required = self.derivation.lacking(self.sources, raw)
+        labels = (column.source for column in self.columns if column.is_label)
         return Wanted(
-            names=list(dict.fromkeys(sources)),
-            label=next((column.source for column in columns if column.kind == "label"), None),
+            names=raw + sendable,
+            optional=frozenset(raw + sendable) - required if sendable else frozenset(),
+            label=next(iter(self.derivation.needed(labels)[1]), None),
         )
+
+    def lacking(self, absent: Iterable[str]) -> set[str]:
+        """Those of a log's absent columns without which its rows cannot be encoded."""
+        return self.derivation.lacking(self.sources, set(absent))
 
     def encode(
         self, frame: pl.DataFrame, hints: Hints = NO_HINTS
@@ -154,6 +238,17 @@ class Encoder(BaseModel):
         return pa.Table.from_arrays(list(arrays.values()), schema=schema), context.problems
 
     def arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
+        if self.derivation.where:
+            kept = self.derivation.keeps(frame, context)
+            arrays = self._arrays(frame, own := context.scratch())
+            # What is wrong with a row that is left out anyway is no reason to stop.
+            context.problems = {r: p for r, p in own.problems.items() if kept[r]} | context.problems
+            return arrays | {KEPT: pa.array(kept)}
+        return self._arrays(frame, context)
+
+    def _arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
+        if self.derivation.columns:
+            frame = self.derivation.apply(frame, self.sources, context)
         columns = self.columns + self.extras
         arrays: dict[str, pa.Array] = {}
         for kind, parse in (("id", ids.hash_ids), ("number", numbers.parse_many)):
@@ -163,11 +258,38 @@ class Encoder(BaseModel):
         for column in columns:
             if column.kind == "ids":
                 arrays.update(_encode_list(column, frame, context))
+            elif column.out_of:
+                cells = frame[column.source], frame[column.out_of]
+                names = column.name, _numbered("out_of", column.place)
+                counts = numbers.parse_counts(*cells, context, column.optional)
+                arrays.update(zip(names, map(pa.array, counts), strict=True))
             elif column.kind not in ("id", "number"):
                 arrays[column.name] = pa.array(_encode(column, frame[column.source], context))
         for name in self.synonyms.keys() & arrays.keys():
             arrays[name] = _respelt(arrays[name], self.synonyms[name])
         return arrays
+
+
+def _refuse_leaks(
+    derivation: Derivation, features: list[Column], labels: list[str], position: str | None
+) -> None:
+    """A feature that is derived from a label, or from the position, is not known at scoring."""
+    unfiltered = derivation.model_copy(update={"where": None})
+    for name in (name for column in features for name in column.sources):
+        derived, raw = unfiltered.needed([name])
+        if used := next((n for n in (*labels, position) if n in derived + raw and n != name), None):
+            raise UserError(f"features: {name!r} is derived from {used!r}, which scoring lacks.")
+
+
+def usable_rows(table: pa.Table, bad: Collection[int]) -> pa.Table:
+    """Returns encoded rows without the bad ones, and without those that `data.where` excludes."""
+    if not bad and KEPT not in table.column_names:
+        return table
+    usable = np.ones(len(table), bool)
+    usable[list(bad)] = False
+    if KEPT in table.column_names:
+        usable, table = usable & table[KEPT].to_numpy(), table.drop_columns(KEPT)
+    return table.filter(usable)
 
 
 def _respelt(hashes: pa.Array, synonyms: dict[str, str]) -> pa.Array:
@@ -178,9 +300,11 @@ def _respelt(hashes: pa.Array, synonyms: dict[str, str]) -> pa.Array:
 
 def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarray | pa.Array:
     if column.kind == "label" and column.values:
-        return numbers.match_labels(cells, column.values, context)
+        return numbers.match_labels(cells, column.values, context, column.optional)
     if column.kind == "label":
-        return numbers.parse_labels(cells, context)
+        return numbers.parse_labels(cells, context, column.optional)
+    if column.kind == "amount":
+        return numbers.parse_amounts(cells, context, column.optional)
     if column.kind == "weight":
         return numbers.parse_weights(cells, context)
     if column.kind == "text":

@@ -4,7 +4,7 @@ Hashing the text gives an id the same hash whether it comes as an integer, a flo
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import polars as pl
@@ -12,6 +12,7 @@ import polars_hash
 import xxhash
 
 from clickrank.pipeline.encoding.context import MISSING_IDS, ParseContext, coalesced, stacked
+from clickrank.pipeline.encoding.hashing import combine
 
 BOOLEANS = [("true", "True", "TRUE"), ("false", "False", "FALSE")]
 """The spellings of each boolean. The first is canonical, and is how a typed boolean is spelled."""
@@ -103,6 +104,12 @@ def _synonym_hashes(synonyms: tuple[tuple[str, str], ...]) -> tuple[np.ndarray, 
     endings = np.zeros(1 << 16, bool)
     endings[old.astype(np.uint16)] = True
     return old.copy(), new.copy(), endings
+
+
+def group_hashes(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """One hash for each row of several id columns. It is MISSING where any of them is."""
+    hashes = reduce(combine, (column.view(np.uint64) for column in columns)).view(np.int64)
+    return np.where(np.any([column == MISSING for column in columns], axis=0), MISSING, hashes)
 
 
 def hash_ids(columns: Sequence[pl.Series], context: ParseContext) -> np.ndarray:

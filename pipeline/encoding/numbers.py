@@ -12,6 +12,7 @@ from clickrank.pipeline.encoding.context import ParseContext, stacked
 from clickrank.pipeline.encoding.notation import PLAIN, Sign
 
 LARGEST = float(np.finfo(np.float32).max)
+LARGEST_LABEL = 1e15
 TRUTH = {
     **dict.fromkeys(["true", "yes", "t", "y"], "1"),
     **dict.fromkeys(["false", "no", "f", "n"], "0"),
@@ -141,22 +142,50 @@ def _taken_literally(context: ParseContext) -> ParseContext:
     return replace(context, written=written) if context.written.missing else context
 
 
-def parse_labels(cells: pl.Series, context: ParseContext) -> np.ndarray:
-    """Returns each label as 1, 0 or -1. The caller must check that a file has not both 0 and -1."""
-    values = parse(cells, _taken_literally(context).scratch())
-    binary = (values == 1) | (values == 0) | (values == -1)
+def parse_labels(cells: pl.Series, context: ParseContext, optional: bool = False) -> np.ndarray:
+    """Returns each label as 1, 0 or -1. The caller must check that a file has not both 0 and -1.
+
+    An `optional` label may be missing, so it is given as float32, with NaN for that.
+    """
+    values = parse(cells, trial := _taken_literally(context).scratch())
+    valid = (values == 1) | (values == 0) | (values == -1) | (np.isnan(values) & optional)
+    valid[list(trial.problems)] = False
     reason = "is not a binary label: use 0/1, -1/1, true/false or yes/no, or data.label_values"
-    context.report(cells, ~binary, reason)
-    return np.where(binary, values, 1).astype(np.int8)
+    context.report(cells, ~valid, f"{reason}. data.labels and data.derive take other kinds")
+    return np.where(valid, values, 1).astype(np.float32 if optional else np.int8)
 
 
-def match_labels(cells: pl.Series, values: tuple[str, str], context: ParseContext) -> np.ndarray:
+def match_labels(
+    cells: pl.Series, values: tuple[str, str], context: ParseContext, optional: bool = False
+) -> np.ndarray:
     """Returns 0 for the first of `values` and 1 for the second, comparing cells as ids."""
     context = _taken_literally(context)
     text = ids.canonical(ids.as_text(cells, context), context)
     unclicked, clicked = (text == value for value in ids.canonical(pl.Series(values), context))
-    context.report(cells, ~(unclicked | clicked), "is neither of data.label_values")
-    return clicked.to_numpy().astype(np.int8)
+    neither = (~(unclicked | clicked)).to_numpy()
+    missing = neither & (text == "").to_numpy() & optional
+    context.report(cells, neither & ~missing, "is neither of data.label_values")
+    labels = clicked.to_numpy().astype(np.int8)
+    return np.where(missing, np.float32(np.nan), labels) if optional else labels
+
+
+def parse_amounts(cells: pl.Series, context: ParseContext, optional: bool) -> np.ndarray:
+    """Parses a label that is a number, with NaN for missing."""
+    values = parse(cells, _taken_literally(context))
+    valid = (np.abs(values) < LARGEST_LABEL) | (np.isnan(values) & optional)
+    context.report(cells, ~valid, f"is not a number below {LARGEST_LABEL:g}, as this label must be")
+    return np.where(valid, values, 0).astype(np.float32)
+
+
+def parse_counts(
+    cells: pl.Series, out_of: pl.Series, context: ParseContext, optional: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Parses an aggregated label, and the impressions that it is out of."""
+    counts, impressions = (parse_amounts(column, context, optional) for column in (cells, out_of))
+    whole = (impressions >= 0) & (impressions == np.round(impressions))
+    context.report(out_of, ~whole & ~np.isnan(counts), "is not a number of impressions")
+    context.report(cells, (counts < 0) | (counts > impressions), f"is not from 0 to {out_of.name}")
+    return counts, np.where(whole, impressions, 0)
 
 
 def parse_weights(cells: pl.Series, context: ParseContext) -> np.ndarray:

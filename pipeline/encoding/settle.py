@@ -1,9 +1,11 @@
 """Infers, once and from a sample, how each column of a training log writes numbers and dates."""
 
+from contextlib import suppress
+
 from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.notation import PLAIN, Notation, Sign, usual_notation
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.sources import RawFile
+from clickrank.pipeline.sources import RawFile, Wanted
 from clickrank.pipeline.sources.sample import GLANCE, SURVEY, Sampled, sample
 
 ATTEMPTS = [(GLANCE, 20_000), (SURVEY, 1_000_000)]
@@ -17,10 +19,16 @@ def settle(encoder: Encoder, files: list[RawFile]) -> Encoder:
 
     Notations that the encoder already has are only extended, since a model may depend on them.
     """
-    columns = [c for c in encoder.columns if c.kind not in ("id", "ids") or c.weighted]
+    encoder, derived = _with_replacements_marked(encoder, files), encoder.derivation.columns
+    columns = [
+        column
+        for column in encoder.columns + encoder.extras
+        if column.kind not in ("id", "ids", "text") or column.weighted or column.source in derived
+    ]
     probe = encoder.model_copy(update={"columns": columns, "extras": []})
     notations = encoder.notations or {}
-    for effort, rows in ATTEMPTS if any(c.kind != "label" for c in columns) else ():
+    needed = derived or encoder.derivation.where or any(c.kind != "label" for c in columns)
+    for effort, rows in ATTEMPTS if needed else ():
         try:
             parts = sample(files, encoder.written, probe.wanted, rows, effort)
         except UserError as error:
@@ -33,6 +41,19 @@ def settle(encoder: Encoder, files: list[RawFile]) -> Encoder:
         if not _in_doubt(signs) or not _in_doubt(_signs_in(settled, parts)):
             break
     return encoder.model_copy(update={"notations": notations})
+
+
+def _with_replacements_marked(encoder: Encoder, files: list[RawFile]) -> Encoder:
+    """Marks the derived columns that the log also has, so that scoring never takes the log's."""
+    if not (names := list(encoder.derivation.columns)):
+        return encoder
+    encoder, every = encoder.model_copy(deep=True), list({*encoder.wanted.names, *names})
+    with suppress(UserError):  # Preprocessing will meet the same fault.
+        wanted = Wanted(every, frozenset(every))
+        for frame, _ in sample(files, encoder.written, wanted, GLANCE.rows, GLANCE):
+            for name in names:
+                encoder.derivation.columns[name].in_log |= frame[name].null_count() < len(frame)
+    return encoder
 
 
 def _signs_in(encoder: Encoder, parts: list[Sampled]) -> dict[str, set[Sign]]:

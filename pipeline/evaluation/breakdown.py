@@ -5,48 +5,56 @@ Results are keyed by the numbers (slicing, slice). Slicing 0 has a single slice 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
-from clickrank.pipeline.encoding.ids import MISSING
+from clickrank.models.links import Link
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.metrics import METRICS, Metric
+from clickrank.pipeline.encoding import numbers, times
+from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.evaluation import scores
-from clickrank.pipeline.evaluation.calibration import Calibration
-from clickrank.pipeline.evaluation.groups import GroupedRows, group_auc, ndcg
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation.groups import GroupedRows, group_means
+from clickrank.pipeline.evaluation.totals import ScoredRows, Totals, totals_for
 
 MOST_SLICES = 100
 MOST_VALUES_COUNTED = 100_000
 SLICE_BINS = 1 << 17
 OTHER = "(all others)"
-GROUP_METRICS = {"user": ("group_auc", group_auc), "request": ("ndcg", ndcg)}
 
-TableStream = Callable[[], Iterator[pa.Table]]
+Key = tuple[int, int]
 
 
 class Breakdown(NamedTuple):
-    """The results for one split: its metrics, and what the report and `compare` need besides."""
+    """One label's results on one split: its metrics, and the totals that the report draws."""
 
     metrics: dict[str, Any]
-    histogram: ScoreHistogram
-    fingerprint: str
-    """A hash of the labels and weights in order. `compare` refuses runs in which it differs."""
-    slices: dict[str, list[str]]
-    """For each slice column, the values that have a slice of their own."""
+    totals: Totals
 
 
-def commonest(tables: TableStream, name: str) -> list[str]:
-    """Returns the commonest values of a slice column, each of which gets a slice of its own."""
+def choose_slices(tables: Iterable[pa.Table], name: str, written: FileFormat) -> list[str]:
+    """Returns the commonest values of a slice column, each of which gets a slice of its own.
+
+    Numbers and dates come in their own order, and any other values come commonest first.
+    """
     counts: Counter[str] = Counter()
-    for table in tables():
+    for table in tables:
         found = table[scores.slice_column(name)].value_counts()
         counts.update(dict(zip(*(column.to_pylist() for column in found.flatten()), strict=True)))
         counts = Counter(dict(counts.most_common(MOST_VALUES_COUNTED)))
-    return sorted(counts, key=lambda value: (-counts[value], value))[:MOST_SLICES]
+    values = sorted(counts, key=lambda value: (-counts[value], value))[:MOST_SLICES]
+    for parse in (numbers.parse, partial(times.parse, calendar=True)) if values else ():
+        keys = parse(pl.Series(name, values), context := ParseContext(written))
+        if not context.problems:
+            return [values[index] for index in np.argsort(keys, kind="stable")]
+    return values
 
 
 def slice_numbers(table: pa.Table, slices: dict[str, list[str]]) -> np.ndarray:
@@ -61,63 +69,62 @@ def slice_numbers(table: pa.Table, slices: dict[str, list[str]]) -> np.ndarray:
     return numbers
 
 
-def each_slice(numbers: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """Yields the key (slicing, slice) and the row indexes of each slice that has rows."""
-    for slicing, column in enumerate(numbers.T):
-        order = np.argsort(column, kind="stable")
+def each_slice(numbers: np.ndarray, among: np.ndarray) -> Iterator[tuple[Key, np.ndarray]]:
+    """Yields the key and the row indexes of each slice that has rows `among` those marked."""
+    marked = np.flatnonzero(among)
+    for slicing, column in enumerate(numbers.T if len(marked) else ()):
+        order = marked[np.argsort(column[marked], kind="stable")]
         found, firsts = np.unique(column[order], return_index=True)
         for number, rows in zip(found.tolist(), np.split(order, firsts[1:]), strict=False):
             yield (slicing, number), rows
 
 
-def slice_name(slices: dict[str, list[str]], key: tuple[int, int]) -> tuple[str, str]:
+def slice_name(slices: dict[str, list[str]], key: Key) -> tuple[str, str]:
     name = list(slices)[key[0] - 1]
     return name, [*slices[name], OTHER][key[1]]
 
 
-def new_histogram(key: tuple[int, int]) -> ScoreHistogram:
-    return ScoreHistogram(SLICE_BINS) if key[0] else ScoreHistogram()
+def new_totals(link: Link, key: Key) -> Totals:
+    return totals_for(link, SLICE_BINS) if key[0] else totals_for(link)
+
+
+def group_metrics(config: Config, kind: str) -> list[Metric]:
+    """The metrics within groups that a run reports for a label of this kind."""
+    return [
+        Metric(f"{name}{cutoff}")
+        for name, facts in METRICS.items()
+        if facts.within in config.evaluation.groups and kind in facts.kinds
+        for cutoff in (config.cutoffs if name.endswith("@") else [""])
+    ]
 
 
 def break_down(
-    tables: TableStream, rows: int, names: list[str], calibration: Calibration
+    tables: Iterable[pa.Table],
+    rows: int,
+    scored_in: Callable[[pa.Table], ScoredRows],
+    link: Link,
+    slices: dict[str, list[str]],
+    ranked: list[Metric],
 ) -> Breakdown:
-    slices = {name: commonest(tables, name) for name in names}
-    histograms = {(0, 0): ScoreHistogram()}
-    groups: dict[str, GroupedRows] = {}
-    hashes = xxhash.xxh3_64(), xxhash.xxh3_64()
-    for table in tables():
-        columns, numbers = scores.arrays(table, calibration), slice_numbers(table, slices)
-        for running, column in zip(hashes, columns[1:], strict=True):
-            running.update(column.data)
-        for key, within in each_slice(numbers):
-            histograms.setdefault(key, new_histogram(key)).add(
-                *(column[within] for column in columns)
-            )
-        for role in GROUP_METRICS.keys() & set(table.column_names):
-            if role not in groups:
-                groups[role] = GroupedRows(rows, 1 + len(slices))
-            ids = table[role].to_numpy()
-            groups[role].add(*(column[ids != MISSING] for column in (ids, *columns, numbers)))
-    found = {key: histogram.metrics() for key, histogram in sorted(histograms.items())}
-    for role, spilled in groups.items():
-        _add_group_metric(found, *GROUP_METRICS[role], spilled)
+    """`rows` is how many the tables have, and `ranked` lists the metrics within groups to add."""
+    totals = {(0, 0): new_totals(link, (0, 0))}
+    groups = {metric.facts.within: GroupedRows(rows) for metric in ranked}
+    for table in tables:
+        scored, numbers = scored_in(table), slice_numbers(table, slices)
+        for key, within in each_slice(numbers, scored.known):
+            totals.setdefault(key, new_totals(link, key)).add(scored.take(within))
+        for role, grouped in groups.items():
+            grouped.add(table[role].to_numpy(), scored, slices=numbers)
+    unranked = dict.fromkeys(metric.name for metric in ranked)
+    found: dict[Key, dict[str, Any]] = {
+        key: total.metrics() | unranked for key, total in sorted(totals.items())
+    }
+    for role, grouped in groups.items():
+        own = [metric for metric in ranked if metric.facts.within == role]
+        for key, means in group_means(grouped, own, link).items():
+            found[key] |= means
     metrics = found.pop((0, 0))
     for key, sliced in found.items():
         name, value = slice_name(slices, key)
         metrics.setdefault("slices", {}).setdefault(name, {})[value] = sliced
-    return Breakdown(metrics, histograms[0, 0], "".join(h.hexdigest() for h in hashes), slices)
-
-
-def _add_group_metric(
-    found: dict[tuple[int, int], dict[str, Any]], name: str, measure: Any, groups: GroupedRows
-) -> None:
-    totals = np.zeros((2, 1 + max(slicing for slicing, _ in found), MOST_SLICES + 1))
-    for rows in groups.partitions():
-        for slicing, numbers in enumerate(rows["slices"].T):
-            slices, values, weights = measure(rows, numbers)
-            totals[0, slicing] += np.bincount(slices, values * weights, MOST_SLICES + 1)
-            totals[1, slicing] += np.bincount(slices, weights, MOST_SLICES + 1)
-    for key, metrics in found.items():
-        total, weight = totals[:, key[0], key[1]].tolist()
-        metrics[name] = total / weight if weight else None
+    return Breakdown(metrics, totals[0, 0])

@@ -1,9 +1,11 @@
-"""Fits Platt scaling, which corrects predicted probabilities with a line on the logit."""
+"""Corrects a label's predictions with a line on its logit, which is Platt scaling."""
 
 import numpy as np
 from pydantic import BaseModel
 
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram, sigmoid
+from clickrank.models.links import Link, sigmoid
+from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation.totals import BinaryTotals, NumberTotals, Totals
 
 NEWTON_STEPS = 30
 CLEAR_GAIN = 9.21
@@ -12,6 +14,8 @@ CLEAR_GAIN = 9.21
 It is the 99th percentile of chi-squared with two degrees of freedom.
 """
 FEWEST_OF_A_CLASS = 30
+CLEAR_BIAS = 2.58
+"""A number is corrected only if its mean error is this many standard errors, which is 99%."""
 
 
 class Calibration(BaseModel):
@@ -28,12 +32,44 @@ class Calibration(BaseModel):
         return (self.slope * logits.astype(float) + self.intercept).astype(np.float32)
 
 
-def fit_calibration(histogram: ScoreHistogram) -> Calibration:
-    """Fits a calibration by Newton's method.
+def calibrated(
+    links: dict[str, Link], calibrations: dict[str, Calibration], logits: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Applies each label's calibration, but keeps a label no likelier than one that it is given."""
+    found: dict[str, np.ndarray] = {}
+    for name, link in links.items():
+        found[name] = calibrations[name](logits[name])
+        if link.given and link.kind == "binary":
+            found[name] = np.minimum(found[name], found[link.given])
+    return found
 
-    Returns the identity unless the fit beats it by more than chance would on these rows.
+
+def fit_calibration(totals: Totals, draws: int | None = None) -> Calibration:
+    """Returns the identity unless a fit beats it by more than chance would on these rows.
+
+    `draws` is how many impressions the rows stand for, if they are aggregated.
     """
-    rows_a_weight = histogram.rows / (histogram.weight or 1)
+    if isinstance(totals, BinaryTotals):
+        return _fit_line(totals.as_logged, draws or totals.as_logged.rows)
+    return _fit_intercept(totals)
+
+
+def _fit_intercept(totals: NumberTotals) -> Calibration:
+    """Makes a number's mean prediction equal its mean."""
+    found, link = totals.metrics(), totals.link
+    if not (ratio := found["predicted_over_observed"]):
+        return Calibration()
+    error = (ratio - 1) * found["mean"]
+    if abs(error) * totals.rows**0.5 < CLEAR_BIAS * found["rmse"]:
+        return Calibration()
+    if link.function == "log":
+        return Calibration(intercept=-np.log(ratio)) if ratio > 0 else Calibration()
+    return Calibration(intercept=-error / link.deviation)
+
+
+def _fit_line(histogram: ScoreHistogram, draws: int) -> Calibration:
+    """Fits a slope and an intercept by Newton's method."""
+    rows_a_weight = draws / (histogram.weight or 1)
     if (
         min(histogram.clicks, histogram.weight - histogram.clicks) * rows_a_weight
         < FEWEST_OF_A_CLASS

@@ -4,18 +4,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from clickrank.models.links import sigmoid
+
 MOST_BINS = 1 << 20
 RELIABILITY_BINS = 10
 SIGN = np.uint32(1 << 31)
 
 
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(float)))
-
-
 def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns each row's cross-entropy."""
-    return np.logaddexp(0, np.where(labels > 0, -logits, logits).astype(float))
+    """Returns each row's cross-entropy. An aggregated row's label is its click rate."""
+    logits = logits.astype(float)
+    return np.logaddexp(0, -np.abs(logits)) + logits * ((logits > 0) - labels.astype(float))
 
 
 class Bins(NamedTuple):
@@ -56,6 +55,10 @@ class ScoreHistogram:
         """Returns each logit's bin key, an unsigned integer that sorts as the logits do."""
         bits = (logits.astype(np.float32) + np.float32(0)).view(np.uint32)  # -0.0 is 0.0
         return self._coarse(np.where(bits & SIGN, ~bits, bits | SIGN))
+
+    def bins_of(self, logits: np.ndarray) -> np.ndarray:
+        keys = self.bins.keys
+        return np.searchsorted(keys, self.keys_of(logits)).clip(max=len(keys) - 1)
 
     def _coarse(self, keys: np.ndarray) -> np.ndarray:
         return keys >> self._dropped_bits << self._dropped_bits
@@ -120,11 +123,15 @@ class ScoreHistogram:
         """Returns the clicked and the unclicked weight at or above each score, highest first."""
         return np.cumsum(self.bins.clicked[::-1]), np.cumsum(self.bins.unclicked[::-1])
 
+    def ranges(self) -> np.ndarray:
+        """Cuts the scores into ranges of equal weight, and returns the one that each bin is in."""
+        weight = self.bins.clicked + self.bins.unclicked
+        return ((np.cumsum(weight) - weight / 2) * RELIABILITY_BINS // self.weight).astype(int)
+
     def reliability(self) -> np.ndarray:
-        """Returns (weight, predicted clicks, observed clicks) for score ranges of equal weight."""
+        """Returns (weight, predicted clicks, observed clicks) for each range that has any rows."""
         _, clicked, unclicked = self.bins
-        weight = clicked + unclicked
-        place = ((np.cumsum(weight) - weight / 2) / self.weight * RELIABILITY_BINS).astype(int)
+        weight, place = clicked + unclicked, self.ranges()
         columns = (weight, weight * sigmoid(self.logits), clicked)
         totals = np.column_stack([np.bincount(place, column) for column in columns])
         return totals[totals[:, 0] > 0]

@@ -8,46 +8,52 @@ import numpy as np
 from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.index import Trained
 from clickrank.pipeline.config.load import to_yaml
+from clickrank.pipeline.config.metrics import LOSS, METRICS, Metric
+from clickrank.pipeline.evaluation.breakdown import Breakdown
 from clickrank.pipeline.evaluation.charts import Line, chart
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation.totals import BinaryTotals
 from clickrank.pipeline.job import Job
 
 ROC_POINTS = 200
-TITLES = {
-    "rows": "Rows",
-    "click_rate": "Click rate",
-    "auc": "AUC",
-    "pr_auc": "PR-AUC",
-    "logloss": "Logloss",
-    "normalized_entropy": "Normalized entropy",
-    "predicted_over_observed": "Predicted / observed",
-    "calibration_error": "Calibration error",
-    "group_auc": "Group AUC",
-    "ndcg": "NDCG",
-}
+COUNTS = {"rows": "Rows", "click_rate": "Rate", "mean": "Mean"}
+
+
+def titles(figures: dict[str, Any]) -> dict[str, str]:
+    """The titles of the figures that a label has, by key, with the ranking metrics leading."""
+    metrics = [metric for key in figures if (metric := Metric(key)).family in METRICS]
+    metrics.sort(key=lambda metric: list(METRICS).index(metric.family))
+    return {k: t for k, t in COUNTS.items() if k in figures} | {m.name: m.title for m in metrics}
 
 
 def figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4f}"
 
 
 def write_report(
-    job: Job, trained: Trained, metrics: dict[str, Any], histograms: dict[str, ScoreHistogram]
+    job: Job, trained: Trained, metrics: dict[str, Any], results: dict[str, dict[str, Breakdown]]
 ) -> None:
+    """`results` has each label's breakdown, for each split that has rows."""
     import jinja2
     from rich.filesize import decimal
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"figure": figure, "size": decimal}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text())
-    shown = "test" if histograms["test"].rows else "valid"
+    labels = {
+        label: {split: found[label] for split, found in results.items()}
+        for label in trained.layout.labels
+    }
     page = template.render(
         name=storage.name_of(job.config.output),
         metrics=metrics,
-        splits=[name for name, histogram in histograms.items() if histogram.rows],
-        shown=shown,
-        titles={key: title for key, title in TITLES.items() if key in metrics[shown]},
-        charts=[*_learning_curves(trained), *_score_charts(histograms)],
+        shown=next(reversed(results), None),
+        labels=labels,
+        titles=titles,
+        position=job.config.data.position,
+        learning_curves=_learning_curves(trained),
+        score_charts={label: _score_charts(found) for label, found in labels.items()},
         tables=trained.layout.tables,
         maps=job.fitted.tables,
         placements=trained.placements,
@@ -58,25 +64,31 @@ def write_report(
 
 
 def _learning_curves(trained: Trained) -> list[dict[str, Any]]:
-    at = trained.progress
-    losses = np.array(at.losses).reshape(-1, 2)
-    valid = np.array([(v.step, v.logloss, v.auc) for v in at.validations], float).reshape(-1, 3)
-    loss_lines = [Line("train", *losses.T), Line("valid", valid[:, 0], valid[:, 1])]
-    return [
-        chart("Logloss while training", "step", "logloss", loss_lines),
-        chart("AUC while training", "step", "AUC", [Line("valid", valid[:, 0], valid[:, 2])]),
+    at, config = trained.progress, trained.config
+
+    def valid(metric: Metric) -> Line:
+        points = [(v.step, v.metrics.get(str(metric))) for v in at.validations]
+        return Line("valid", *np.array(points, float).reshape(-1, 2).T)
+
+    loss = Metric("logloss" if len(config.data.label_names) == 1 else LOSS)
+    train = Line("train", *np.array(at.losses).reshape(-1, 2).T)
+    watched = (Metric.parse(key) for v in at.validations[-1:] for key in v.metrics)
+    return [chart("Loss while training", "step", "loss", [train, valid(loss)])] + [
+        chart(f"{metric.title} while training", "step", str(metric), [valid(metric)])
+        for metric in watched
+        if metric.name not in ("logloss", LOSS)
     ]
 
 
-def _score_charts(histograms: dict[str, ScoreHistogram]) -> list[dict[str, Any]]:
+def _score_charts(results: dict[str, Breakdown]) -> list[dict[str, Any]]:
     roc, reliability = [], []
-    for name, histogram in histograms.items():
-        if not histogram.undefined_because():
-            hits, misses = (np.concatenate([[0], total / total[-1]]) for total in histogram.roc())
+    for name, (_, totals) in results.items():
+        if isinstance(totals, BinaryTotals) and not totals.served.undefined_because():
+            hits, misses = (np.concatenate([[0], t / t[-1]]) for t in totals.served.roc())
             kept = np.unique(np.searchsorted(hits + misses, np.linspace(0, 2, ROC_POINTS)))
             kept = kept.clip(max=len(hits) - 1)
             roc.append(Line(name, misses[kept], hits[kept]))
-            weight, predicted, observed = histogram.reliability().T
+            weight, predicted, observed = totals.as_logged.reliability().T
             reliability.append(Line(name, predicted / weight, observed / weight))
     return [
         chart("ROC", "false positive rate", "true positive rate", roc, diagonal=True),

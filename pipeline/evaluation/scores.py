@@ -4,29 +4,34 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, model_validator
 
+from clickrank.models.links import Link
 from clickrank.pipeline import ownership, storage
 from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.metrics import Group
 from clickrank.pipeline.encoding.encoder import Column, label_columns
+from clickrank.pipeline.encoding.ids import group_hashes
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.evaluation.calibration import Calibration
+from clickrank.pipeline.evaluation.calibration import Calibration, calibrated
+from clickrank.pipeline.evaluation.totals import ScoredRows
 from clickrank.pipeline.preprocessing.split import Split
+from clickrank.pipeline.preprocessing.targets import Target
 
 FILE_ROWS = 1 << 20
 OWN_FILE = r"clickrank-[0-9a-f]{16}\.parquet"
+
+Logits = dict[str, np.ndarray]
 
 
 class ScoredSplit(BaseModel):
     files: list[str]
     rows: int
-    fingerprint: str
-    """A hash of the labels and weights in order, by which `compare` knows the same rows."""
     slices: dict[str, list[str]]
     """The values of each slice column that are reported on their own."""
 
@@ -40,6 +45,7 @@ class ScoreIndex(storage.Stored):
     checkpoint: str
     calibrations: dict[str, Calibration] = Field(min_length=1)
     """For each label, the main one first."""
+    links: dict[str, Link]
     splits: dict[str, ScoredSplit]
 
     @model_validator(mode="before")
@@ -47,12 +53,24 @@ class ScoreIndex(storage.Stored):
     def _from_format_1(cls, stored: Any) -> Any:
         """Format 1 had one label, and did not record its name here."""
         if isinstance(stored, dict) and "calibration" in stored:
-            return {**stored, "calibrations": {"label": stored["calibration"]}}
+            return {
+                **stored,
+                "calibrations": {"label": stored["calibration"]},
+                "links": {"label": {}},
+            }
         return stored
 
     @property
-    def main_calibration(self) -> Calibration:
-        return next(iter(self.calibrations.values()))
+    def labels(self) -> list[str]:
+        return list(self.calibrations)
+
+    def rows(self, table: pa.Table, label: str) -> ScoredRows:
+        """One label's calibrated logits, values and weights, from a table of scores."""
+        raw, raw_as_logged = logits_in(table, self.labels)
+        served = as_logged = calibrated(self.links, self.calibrations, raw)[label]
+        if raw_as_logged is not raw:
+            as_logged = calibrated(self.links, self.calibrations, raw_as_logged)[label]
+        return ScoredRows(served, as_logged, *target_in(table, self.labels, label))
 
     @property
     def files(self) -> set[str]:
@@ -77,31 +95,77 @@ def slice_column(name: str) -> str:
     return f"slice:{name}"
 
 
-def _carried(config: Config) -> dict[str, str]:
-    """Each column of a score file that is copied from the prepared data."""
-    settings = config.evaluation
-    columns = {name: name for name in label_columns("label", config.data.label_names).values()}
-    columns |= {"weight": "weight"} if config.data.weight else {}
-    for role in ("user", "request"):
-        if source := getattr(settings, role):
-            columns[role] = Column(kind="id", source=source).name
-    return columns | {slice_column(n): Column(kind="text", source=n).name for n in settings.slices}
+def labelled(config: Config, split: Split, rows: range) -> Iterator[pa.Table]:
+    """Some of a split's rows, with every column of a score file but the logits."""
+    data, targets = config.data, split.targets(config.data)
+    slices = {slice_column(n): Column(kind="text", source=n).name for n in config.evaluation.slices}
+    groups = {
+        key: [Column(kind="id", source=name).name for name in names]
+        for key, names in config.evaluation.groups.items()
+    }
+    read = [*targets.columns, *slices.values(), *(n for names in groups.values() for n in names)]
+    values, weights = (label_columns(stem, data.label_names) for stem in ("label", "weight"))
+    for table in split.read(split.cover(rows.start, rows.stop), read):
+        columns: dict[str, Any] = {new: table[old] for new, old in slices.items()}
+        for name, target in targets.read(table).items():
+            columns |= {values[name]: target.values, weights[name]: target.weights}
+        for key, names in groups.items():
+            columns[key] = group_hashes([table[name].to_numpy() for name in names])
+        yield pa.table(columns)
+
+
+def target_in(table: pa.Table, labels: list[str], name: str) -> Target:
+    values, weights = (label_columns(stem, labels)[name] for stem in ("label", "weight"))
+    # Format 1 stored labels as integers, and no weights where the log had none.
+    given = (
+        table[weights].to_numpy() if weights in table.column_names else np.ones(len(table), "f4")
+    )
+    return Target(table[values].to_numpy().astype(np.float32, copy=False), given)
+
+
+def groups_in(table: pa.Table) -> dict[Group, np.ndarray]:
+    return {key: table[key].to_numpy() for key in get_args(Group) if key in table.column_names}
+
+
+def logit_table(served: Logits, as_logged: Logits | None) -> pa.Table:
+    stems = {"logit": served, "logit_as_logged": as_logged or {}}
+    return pa.table(
+        {
+            column: logits[label]
+            for stem, logits in stems.items()
+            for label, column in label_columns(stem, logits).items()
+        }
+    )
+
+
+def logits_in(table: pa.Table, labels: list[str]) -> tuple[Logits, Logits]:
+    """The inverse of `logit_table`. Without positions, the two results are the same."""
+    found = [
+        {label: table[column].to_numpy() for label, column in label_columns(stem, labels).items()}
+        for stem in ("logit", "logit_as_logged")
+        if stem in table.column_names
+    ]
+    return found[0], found[-1]
 
 
 def write(
-    config: Config, split: Split, rows: range, logits: Iterator[dict[str, np.ndarray]]
+    config: Config, split: Split, rows: range, batches: Iterator[dict[str, ScoredRows]]
 ) -> list[str]:
     """Stores each label's logits for some of a split's rows. Gives the files' names."""
-    carried, files = _carried(config), []
-    tables = split.read(split.cover(rows.start, rows.stop), list(carried.values()))
-    labelled = (pa.table({new: t[old] for new, old in carried.items()}) for t in tables)
-    columns = label_columns("logit", config.data.label_names)
-    batches = (pa.table({columns[label]: batch[label] for label in columns}) for batch in logits)
-    for table, scored in in_step(labelled, batches):
+    logits = (
+        logit_table(
+            {name: scored.logits for name, scored in batch.items()},
+            {name: s.as_logged for name, s in batch.items()} if config.data.position else None,
+        )
+        for batch in batches
+    )
+    files = []
+    for table, scored in in_step(labelled(config, split, rows), logits):
+        repetitive = [n for n in table.column_names if n not in get_args(Group)]
         for name in scored.column_names:
             table = table.append_column(name, scored[name])
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, use_dictionary=[c for c in carried if c.startswith("slice:")])
+        pq.write_table(table, sink, use_dictionary=repetitive)
         files.append(f"clickrank-{secrets.token_hex(8)}.parquet")
         storage.write(storage.join(folder_of(config.output), files[-1]), [sink.getvalue()])
     return files
@@ -130,25 +194,7 @@ def _recut(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 def read(output: str, files: list[str]) -> Iterator[pa.Table]:
     for file in files:
         stored = storage.read(storage.join(folder_of(output), file))
-        table = pq.ParquetFile(pa.BufferReader(stored)).read(use_threads=False)
-        if "weight" not in table.column_names:
-            table = table.append_column("weight", pa.array(np.ones(len(table), np.float32)))
-        yield table
-
-
-def read_label(output: str, files: list[str], labels: list[str], name: str) -> Iterator[pa.Table]:
-    """Reads the score files with one label's values in the columns `label` and `logit`."""
-    for table in read(output, files):
-        for stem in ("label", "logit"):
-            own = table[label_columns(stem, labels)[name]]
-            table = table.set_column(table.column_names.index(stem), stem, own)
-        yield table
-
-
-def arrays(table: pa.Table, calibration: Calibration) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The calibrated logits, the labels and the weights of a table of scores."""
-    logits, labels, weights = (table[name].to_numpy() for name in ("logit", "label", "weight"))
-    return calibration(logits), labels, weights
+        yield pq.ParquetFile(pa.BufferReader(stored)).read(use_threads=False)
 
 
 def save_index(output: str, index: ScoreIndex, has_lease: bool) -> None:

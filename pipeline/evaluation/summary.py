@@ -1,7 +1,7 @@
 """Turns a run's scores into its calibration, `metrics.json` and report."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints
+from clickrank.pipeline.config.metrics import LOSS
 from clickrank.pipeline.evaluation import scores
-from clickrank.pipeline.evaluation.breakdown import break_down
+from clickrank.pipeline.evaluation.breakdown import break_down, choose_slices, group_metrics
 from clickrank.pipeline.evaluation.calibration import Calibration, fit_calibration
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation.cautions import cautions
 from clickrank.pipeline.evaluation.report import write_report
+from clickrank.pipeline.evaluation.totals import joint_loss, totals_for
 from clickrank.pipeline.job import Job
 
 
@@ -25,30 +27,45 @@ def summarize(
     job: Job, best: Checkpoint, files: dict[str, list[str]], scoring_seconds: float
 ) -> dict[str, Any]:
     """Stores the calibration, metrics and report. `files` names each split's score files."""
-    config, train, labels = job.config, job.splits.train, job.config.data.label_names
+    config, train, links = job.config, job.splits.train, best.trained.layout.links
 
-    def tables(split: str, label: str) -> Iterator[pa.Table]:
-        return scores.read_label(config.output, files[split], labels, label)
+    def tables(split: str) -> Iterator[pa.Table]:
+        return scores.read(config.output, files[split])
 
-    calibrations = {
-        label: _calibration(tables("valid", label) if config.evaluation.calibrate else ())
-        for label in labels
-    }
+    def described(split: str) -> scores.ScoredSplit:
+        names, written = config.evaluation.slices, config.data.file_format
+        slices = {name: choose_slices(tables(split), name, written) for name in names}
+        return scores.ScoredSplit(
+            files=files[split], rows=getattr(job.splits, split).rows, slices=slices
+        )
+
+    index = scores.ScoreIndex(
+        checkpoint=best.name,
+        calibrations={label: Calibration() for label in links},
+        links=links,
+        splits={split: described(split) for split in files},
+    )
+    if config.evaluation.calibrate:
+        index.calibrations = _calibrations(job, index, tables("valid"))
     results = {
         split: {
             label: break_down(
-                partial(tables, split, label),
-                getattr(job.splits, split).rows,
-                config.evaluation.slices,
-                calibrations[label],
+                tables(split),
+                scored.rows,
+                partial(index.rows, label=label),
+                link,
+                scored.slices,
+                group_metrics(config, link.kind),
             )
-            for label in labels
+            for label, link in links.items()
         }
-        for split in files
+        for split, scored in index.splits.items()
     }
+    figures = {s: {label: r.metrics for label, r in found.items()} for s, found in results.items()}
+    shown = "test" if job.splits.test.rows else "valid"
     trained = Checkpoints(config.output).latest().trained
     at = trained.progress
-    metrics = {
+    metrics: dict[str, Any] = {
         "model": config.model.name,
         "train": {
             "rows": train.rows + train.sampled_out,
@@ -58,35 +75,39 @@ def summarize(
             "best_step": best.trained.progress.step,
             "kernels": trained.kernels,
         },
-        **{
-            split: _by_label({label: result.metrics for label, result in found.items()})
-            for split, found in results.items()
-        },
-        "calibration": _by_label({label: c.model_dump() for label, c in calibrations.items()}),
+        **{split: _by_label(found) for split, found in figures.items()},
+        "calibration": _by_label(
+            {label: c.model_dump() for label, c in index.calibrations.items()}
+        ),
         "seconds": {"preprocessing": job.seconds, **at.seconds, "scoring": scoring_seconds},
+        "warnings": list(
+            cautions(
+                config.data, job.fitted.fields, shown, getattr(job.splits, shown), figures[shown]
+            )
+        ),
     }
+    for split in figures if len(links) > 1 else ():
+        weights = [label.weight for label in config.data.all_labels]
+        metrics[split][LOSS] = joint_loss(figures[split], links, weights)
     if job.lease:
         job.lease.check()
-    main = {split: found[labels[0]] for split, found in results.items()}
-    scored = {
-        split: scores.ScoredSplit(
-            files=files[split], rows=r.histogram.rows, fingerprint=r.fingerprint, slices=r.slices
-        )
-        for split, r in main.items()
-    }
-    index = scores.ScoreIndex(checkpoint=best.name, calibrations=calibrations, splits=scored)
     scores.save_index(config.output, index, has_lease=job.lease is not None)
-    write_report(job, trained, metrics, {split: result.histogram for split, result in main.items()})
+    write_report(job, trained, metrics, {s: r for s, r in results.items() if index.splits[s].rows})
     storage.write(metrics_uri(config.output), [json.dumps(metrics, indent=2).encode(), b"\n"])
     return metrics
 
 
-def _calibration(tables: Iterable[pa.Table]) -> Calibration:
-    """Fits a calibration on these scores. With none, it gives one that changes nothing."""
-    raw = ScoreHistogram()
+def _calibrations(
+    job: Job, raw: scores.ScoreIndex, tables: Iterator[pa.Table]
+) -> dict[str, Calibration]:
+    totals = {label: totals_for(link) for label, link in raw.links.items()}
     for table in tables:
-        raw.add(*scores.arrays(table, Calibration()))
-    return fit_calibration(raw)
+        for label, total in totals.items():
+            rows = raw.rows(table, label)
+            total.add(rows.take(rows.known))
+    main, *_ = labels = job.config.data.all_labels
+    draws = {main.out_of: job.splits.valid.impressions} if main.out_of else {}
+    return {x.name: fit_calibration(totals[x.name], draws.get(x.out_of or "")) for x in labels}
 
 
 def _by_label(figures: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class Buffer(NamedTuple):
     """
 
     floats: np.ndarray
-    """[value, row]: the labels, the row weight, the dense groups and each field's rarity."""
+    """[value, row]: the labels and their weights, the position, dense groups and rarities."""
     offsets: np.ndarray | None
     """[field, row + 1]: where each bag begins among the items. None if every bag has one id."""
     items: dict[str, np.ndarray]

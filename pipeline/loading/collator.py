@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from clickrank.models.layout import Layout
-from clickrank.pipeline.encoding.encoder import label_columns
 from clickrank.pipeline.jit import jit
 from clickrank.pipeline.loading.buffer import (
     Buffer,
@@ -20,6 +19,7 @@ from clickrank.pipeline.loading.pairs import Pairer
 from clickrank.pipeline.preprocessing.fields import Bags
 from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.preprocessing.id_search import search
+from clickrank.pipeline.preprocessing.targets import Targets
 
 SMALLEST_SQUARE = np.float32(1e-12)
 NO_WEIGHTS = np.empty(0, np.float32)
@@ -47,8 +47,10 @@ class NumpyBatch(NamedTuple):
     """[row, width] for each dense group."""
     labels: dict[str, np.ndarray]
     """[row] for each label."""
-    weights: np.ndarray
-    """[row]"""
+    weights: dict[str, np.ndarray]
+    """[row] for each label. It is 0 where the row lacks that label."""
+    positions: np.ndarray
+    """[row]: the number of the position at which the row was shown, or 0 for the first."""
     rows: int
 
 
@@ -62,15 +64,16 @@ class Collator:
 
     def __init__(self, fitted: Fitted, layout: Layout, slots: np.ndarray) -> None:
         self.fields, self._slots = fitted.fields, slots
-        self.label_columns = label_columns("label", layout.labels)
+        self._positions = fitted.positions
         self._sequences = {g.sequence: g.fields for g in layout.groups if g.sequence}
         looked_up = layout.fields[: len(layout.fields) - bool(layout.pairs)]
         self._maps = [fitted.tables[layout.tables[field.table].name] for field in looked_up]
         self._singles = not any(f.multi_valued or f.weights for f in self.fields.features.sparse)
         self._pairer = Pairer(layout.pairs, self._singles) if layout.pairs else None
         # All floats share one matrix, so that a batch takes one copy however many parts it has.
-        self._labels = {name: place for place, name in enumerate(layout.labels)}
-        self._weight, self._dense, at = len(layout.labels), {}, len(layout.labels) + 1
+        # Each label has two rows of it, for its values and its weights.
+        self._labels = {name: 2 * place for place, name in enumerate(layout.labels)}
+        self._position, self._dense, at = 2 * len(self._labels), {}, 2 * len(self._labels) + 1
         for name, width in layout.dense.items():
             self._dense[name] = slice(at, at := at + width)
         self._rarities = at
@@ -91,19 +94,31 @@ class Collator:
             all_bags += _by_position(named[name], fields.stop - fields.start)
         return all_bags
 
-    def buffer(self, table: pa.Table, shuffle: np.random.Generator | None = None) -> Buffer:
+    @property
+    def columns(self) -> list[str]:
+        """The prepared columns that a logged row is read from, apart from its labels."""
+        return self.fields.columns + ([self._positions.column] if self._positions else [])
+
+    def buffer(
+        self,
+        table: pa.Table,
+        shuffle: np.random.Generator | None = None,
+        targets: Targets | None = None,
+    ) -> Buffer:
         """Scales a table's numbers and looks up its ids, ready for `batch` to copy.
 
         With `shuffle`, the rows are permuted, and a few ids are swapped for unseen ones. A table
-        that is only to be scored may lack the labels and the weight.
+        that is only to be scored needs no `targets`, and no position.
         """
         count, all_bags = len(table), self._bags(table)
         order = shuffle.permutation(count) if shuffle else np.arange(count)
         floats = np.empty((self._rarities + len(all_bags), count), np.float32)
-        copied = {self.label_columns[name]: place for name, place in self._labels.items()}
-        for column, place in (copied | {"weight": self._weight}).items():
-            given = table.schema.get_field_index(column) >= 0
-            floats[place] = table[column].to_numpy().take(order) if given else 1
+        floats[: self._position + 1] = 0
+        for name, (values, weights) in targets.read(table).items() if targets else ():
+            floats[self._labels[name]] = np.nan_to_num(values.take(order), copy=False)
+            floats[self._labels[name] + 1] = weights.take(order)
+        if self._positions and self._positions.column in table.schema.names:
+            floats[self._position] = self._positions.codes(table).take(order)
         self.fields.fill_dense(table, order, {name: floats[at] for name, at in self._dense.items()})
         items = self._empty_items(sum(len(bags.hashes) for bags in all_bags))
         offsets = None if self._singles else np.empty((len(all_bags), count + 1), np.int64)
@@ -127,6 +142,9 @@ class Collator:
             if offsets is not None:
                 offsets[field, 0], offsets[field, 1:] = start, start + np.cumsum(bags.sizes())
             start = own.stop
+        if targets and (impressions := targets.impressions(table)) is not None:
+            # Ids were counted by impression, so a row pays the penalty for each of its own.
+            floats[self._rarities :] *= impressions.take(order)
         return Buffer(floats, offsets, items)
 
     def batch(self, slices: Sequence[BufferSlice], size: int) -> NumpyBatch:
@@ -164,7 +182,8 @@ class Collator:
             rarity=floats[self._rarities :],
             dense={name: floats[at].T for name, at in self._dense.items()},
             labels={name: floats[at] for name, at in self._labels.items()},
-            weights=floats[self._weight],
+            weights={name: floats[at + 1] for name, at in self._labels.items()},
+            positions=floats[self._position].astype(np.int64),
             rows=count,
         )
 

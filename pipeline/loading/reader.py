@@ -14,6 +14,7 @@ import pyarrow as pa
 from clickrank.pipeline.loading.buffer import Buffer, BufferSlice
 from clickrank.pipeline.loading.collator import Collator, NumpyBatch
 from clickrank.pipeline.preprocessing.split import Split
+from clickrank.pipeline.preprocessing.targets import Targets
 
 MOST_LANES = 64
 FEWEST_LANE_ROWS = 49_152
@@ -45,7 +46,7 @@ class Reader:
     ranks: int = 1
     seed: int | None = None
     """Without a seed, each rank reads its share of the rows in order."""
-    weighted: bool = False
+    targets: Targets | None = None
 
     @property
     def steps(self) -> int:
@@ -97,10 +98,9 @@ class Reader:
             pool.shutdown(cancel_futures=True)
 
     def load(self, spans: Spans, shuffle: np.random.Generator | None) -> Buffer:
-        columns = [*self.collator.fields.columns, *self.collator.label_columns.values()]
-        columns += ["weight"] * self.weighted
+        columns = self.collator.columns + (self.targets.columns if self.targets else [])
         table = pa.concat_tables(t.select(columns) for t in self.split.read(spans, columns))
-        return self.collator.buffer(table, shuffle)
+        return self.collator.buffer(table, shuffle, self.targets)
 
 
 class _Lane:

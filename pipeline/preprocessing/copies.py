@@ -234,7 +234,10 @@ def _read_hashes(blocks: list[Block], step: int) -> np.ndarray:
     )
     hashes, labels = (column.to_numpy() for column in table.columns)
     drawn = hashes % step == 0
-    return np.vstack([hashes[drawn], labels[drawn]])
+    # A label that is not 0 or 1 gets one of them by its hash. Copies then still agree, and rows
+    # that are equal by chance still often differ.
+    bits = mix(labels[drawn].astype(np.float32).view(np.uint32).astype(np.uint64)) % 2 == 1
+    return np.vstack([hashes[drawn], (labels[drawn] == 1) | (bits & (labels[drawn] != 0))])
 
 
 def _every_nth(blocks: list[Block], step: int) -> np.ndarray:

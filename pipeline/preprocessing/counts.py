@@ -31,7 +31,7 @@ class Counts:
     A large log has more distinct ids than one process can hold. So each task counts some blocks and
     cuts its counts into ranges of the hash, and a second round of tasks merges one range each. On
     Ray, the merged counts stay in the object store until `ranges` asks for them, one range at a
-    time.
+    time. An aggregated row counts once for each of its impressions.
     """
 
     def __init__(self, fields: Fields, splits: Sequence[Split], cluster: Cluster) -> None:
@@ -46,7 +46,7 @@ class Counts:
         shared = cluster.share(fields)
         tables = list(dict.fromkeys(field.table for field in fields.ids))
         pieces = [
-            cluster.submit(_count, shared, blocks, ranges, results=ranges)
+            cluster.submit(_count, shared, blocks, ranges, split.aggregated, results=ranges)
             for split in splits
             for blocks in split.tasks()
         ]
@@ -90,21 +90,25 @@ def merge(many: Sequence[Counted]) -> Counted:
     return Counted(hashes[firsts], np.add.reduceat(counts, firsts))
 
 
-def _count(fields: Fields, blocks: list[Block], ranges: int) -> list[dict[str, Counted]]:
+def _count(
+    fields: Fields, blocks: list[Block], ranges: int, aggregated: bool
+) -> list[dict[str, Counted]]:
     """Counts the ids in the blocks. Returns every table's counts for each hash range."""
     held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.ids}
     counted: dict[str, list[Counted]] = {table: [] for table in held}
-    held_ids = 0
-    for left, table in enumerate(read_blocks(blocks, fields.id_columns), 1 - len(blocks)):
+    repeats: dict[str, list[np.ndarray]] = {table: [] for table in held}
+    held_ids, columns = 0, fields.id_columns + ["out_of"] * aggregated
+    for left, table in enumerate(read_blocks(blocks, columns), 1 - len(blocks)):
         for field, bags in zip(fields.ids, fields.bags(table), strict=True):
             held[field.table].append(bags.hashes)
             held_ids += len(bags.hashes)
+            if aggregated:
+                repeats[field.table].append(table["out_of"].to_numpy().repeat(bags.sizes()))
         if held_ids >= HELD_IDS or not left:
             for name, arrays in held.items():
-                counted[name].append(
-                    Counted(*np.unique(np.concatenate(arrays), return_counts=True))
-                )
+                counted[name].append(_reduced(np.concatenate(arrays), repeats[name]))
                 arrays.clear()
+                repeats[name].clear()
             held_ids = 0
     bounds = np.array([2**64 * index // ranges for index in range(1, ranges)], np.uint64)
     by_range: list[dict[str, Counted]] = [{} for _ in range(ranges)]
@@ -114,6 +118,13 @@ def _count(fields: Fields, blocks: list[Block], ranges: int) -> list[dict[str, C
         for into, *arrays in zip(by_range, *(np.split(a, cuts) for a in whole), strict=True):
             into[name] = Counted(*arrays)
     return by_range
+
+
+def _reduced(hashes: np.ndarray, repeats: list[np.ndarray]) -> Counted:
+    if not repeats:
+        return Counted(*np.unique(hashes, return_counts=True))
+    distinct, places = np.unique(hashes, return_inverse=True)
+    return Counted(distinct, np.bincount(places, np.concatenate(repeats)).astype(int).clip(1))
 
 
 def _merge_range(*pieces: dict[str, Counted]) -> list[Any]:

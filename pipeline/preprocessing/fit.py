@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from clickrank.pipeline import large_files, progress, storage
 from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.features import FeatureSettings, TableOptions
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing import id_map
@@ -16,6 +18,7 @@ from clickrank.pipeline.preprocessing.fields import Fields, id_fields
 from clickrank.pipeline.preprocessing.fitted import Fitted, fitted_uri, promotions_uri, slots_uri
 from clickrank.pipeline.preprocessing.id_map import SLOT, TableMap
 from clickrank.pipeline.preprocessing.id_search import own_rows
+from clickrank.pipeline.preprocessing.outcomes import fit_links, fit_positions
 from clickrank.pipeline.preprocessing.scaling import fit_scalings
 from clickrank.pipeline.preprocessing.split import Split
 
@@ -30,27 +33,33 @@ MOST_STAND_INS = 0.01
 """Stand-ins never take more than this share of a table's lookups."""
 
 
-def fit(features: FeatureSettings, train: Split, folder: str, cluster: Cluster) -> Fitted:
+def fit(
+    features: FeatureSettings, data: DataSettings, train: Split, folder: str, cluster: Cluster
+) -> Fitted:
     """Fits on the training split and stores the result, or loads an equal fit from before."""
-    key = storage.digest(features, train.identity)
+    links = {} if data.one_plain_label else fit_links(data, train)
+    # These are added only where set, so that the fits that format 1 stored are still found.
+    key = storage.digest(features, train.identity, *filter(None, [links, data.position]))
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     cluster.expect(train.rows * len(features.names))
     fields = Fields(features=features, scalings=fit_scalings(features.dense, train, cluster))
-    return _fit_ids(key, fields, Counts(fields, [train], cluster), folder, None)
+    outcomes = {"links": links, "positions": fit_positions(data, train, cluster)}
+    return _fit_ids(key, fields, outcomes, Counts(fields, [train], cluster), folder, None)
 
 
 def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Cluster) -> Fitted:
     """Fits a new id map on recent rows, for a model that continues from `previous`.
 
-    The number statistics stay as they were, and an id that still has a row of its own keeps the
-    same one, so that the trained weights keep their meaning.
+    The number statistics and links stay as they were, and an id that still has a row of its own
+    keeps the same one, so that the trained weights keep their meaning.
     """
     key = storage.digest(previous.key, [split.identity for split in recent])
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     known = (previous, id_map.fetch_slots(slots_uri(folder, previous.key), previous.slots))
-    return _fit_ids(key, previous.fields, Counts(previous.fields, recent, cluster), folder, known)
+    fields, outcomes = previous.fields, {"links": previous.links, "positions": previous.positions}
+    return _fit_ids(key, fields, outcomes, Counts(fields, recent, cluster), folder, known)
 
 
 def table_options(features: FeatureSettings) -> dict[str, TableOptions]:
@@ -67,7 +76,12 @@ def table_options(features: FeatureSettings) -> dict[str, TableOptions]:
 
 
 def _fit_ids(
-    key: str, fields: Fields, counts: Counts, folder: str, known: tuple[Fitted, np.ndarray] | None
+    key: str,
+    fields: Fields,
+    outcomes: dict[str, Any],
+    counts: Counts,
+    folder: str,
+    known: tuple[Fitted, np.ndarray] | None,
 ) -> Fitted:
     features = fields.features
     builders = [
@@ -100,6 +114,7 @@ def _fit_ids(
         key=key,
         follows=known and known[0].key,
         fields=fields,
+        **outcomes,
         tables=tables,
         slots=written,
         checksum=checksum.hexdigest(),

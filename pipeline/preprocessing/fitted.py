@@ -3,11 +3,13 @@
 import numpy as np
 import xxhash
 
+from clickrank.models.links import Link
 from clickrank.pipeline import storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.large_files import VOLUME_ENDING
 from clickrank.pipeline.preprocessing.fields import Fields
 from clickrank.pipeline.preprocessing.id_map import TableMap
+from clickrank.pipeline.preprocessing.outcomes import Positions
 
 SHARED_FITS = "_fitted"
 """The subfolder for fits in a shared folder of prepared data. It also marks the folder as shared.
@@ -28,6 +30,9 @@ class Fitted(storage.Stored):
     follows: str | None = None
     """After a refit, the key of the earlier id map, whose ids keep their table rows in this one."""
     fields: Fields
+    links: dict[str, Link] = {}
+    """For each label. One plain label needs none."""
+    positions: Positions | None = None
     tables: dict[str, TableMap]
     slots: int
     checksum: str

@@ -7,6 +7,8 @@ works after the raw logs have expired.
 from collections.abc import Collection
 from typing import NamedTuple
 
+import polars as pl
+
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
@@ -143,7 +145,7 @@ def _still_prepared(
     if (manifest := earlier.manifest) is None:
         return {}
     before = manifest.encoder
-    if (before.written, before.columns) != (encoder.written, encoder.columns):
+    if any(getattr(before, k) != getattr(encoder, k) for k in ("written", "columns", "derivation")):
         return {}
     stored = {storage.name_of(e.uri) for e in storage.list_files(prepared_folder(config), False)}
     has_extras, usable = set(encoder.extras) <= set(before.extras), {}
@@ -162,7 +164,10 @@ def with_declared_lists(config: Config, file: RawFile) -> Config:
     """Returns a config in which a feature is a list if the file's schema says that it is one."""
     config = config.model_copy(deep=True)
     plain = [f for f in config.features.sparse if not f.multi_valued and not f.part]
-    lists = list_columns(file, config.data.file_format, [feature.source for feature in plain])
+    derived = Encoder.for_training(config).derivation.columns
+    raw = [feature.source for feature in plain if feature.source not in derived]
+    lists = list_columns(file, config.data.file_format, raw)
+    lists |= {name for name, found in derived.items() if found.compiled.dtype == pl.List}
     for feature in plain:
         feature.is_list = feature.source in lists
     return config

@@ -16,7 +16,7 @@ SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
 # Petastorm and Arrow skip files whose names start with an underscore.
 MANIFEST, JOURNAL, REJECTS = "_manifest.json", "_journal.json", "_rejects.jsonl"
 ROW_HASH = "row_hash"
-"""The prepared column with a hash of all that training reads of a row, except for its label."""
+"""The prepared column with a hash of all that training reads of a row, except for its labels."""
 
 
 class Part(BaseModel):
@@ -40,7 +40,7 @@ class Part(BaseModel):
 
 
 class PreparedFile(BaseModel):
-    """The result of preparing one raw file. Each of its rows is in a part or among the rejects.
+    """The result of preparing one raw file. Each of its rows is in a part, excluded or rejected.
 
     It records the raw file's size, time and revision and the encoder's digest, so that a later run
     can tell whether the parts are still good without reading the raw file again.
@@ -55,6 +55,8 @@ class PreparedFile(BaseModel):
     encoder: str
     rows: int
     clicks: int
+    excluded: int = 0
+    """How many rows `data.where` left out."""
     rejected: int
     rejects: str | None = None
     absent: list[str] = []

@@ -2,9 +2,10 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ import xxhash
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.encoder import Encoder, usable_rows
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.manifest import (
@@ -35,10 +36,20 @@ BLOCK_BYTES = 4 << 20
 JOURNAL_EVERY_SECONDS = 30
 
 
+class Written(NamedTuple):
+    """What a task made of one piece."""
+
+    parts: list[Part]
+    labels: Counter[tuple[str, int]]
+    """How often each binary label's column held -1, 0 and 1."""
+    excluded: int
+
+
 def check_found(files: list[PreparedFile], place: str) -> None:
     """Raises if the files have no rows, or if a wanted field is in none of their records."""
     if not any(file.rows for file in files):
-        raise UserError(f"{place}: {files[0].uri} has no rows.")
+        which = " that meet data.where" if any(file.excluded for file in files) else ""
+        raise UserError(f"{place}: {files[0].uri} has no rows{which}.")
     if absent := absent_from_all(file.absent for file in files if file.rows):
         raise UserError(f"{place}: no record of {files[0].uri} has {min(absent)!r}.")
 
@@ -65,12 +76,13 @@ def prepare_files(
     if stale:
         # A wrong bucket or credential should show before the work, not after it.
         storage.save(storage.join(folder, JOURNAL), journal)
-        extras = {column.name for column in encoder.extras}
-        scan = Scan(encoder, encoder.wanted, partial(_write_parts, folder, extras), allowed)
+        scan = Scan(encoder, encoder.wanted, partial(_write_parts, folder, encoder), allowed)
         _scan_into(journal, scan, stale, folder, cluster)
     prepared = {file.uri: found for file in files if (found := journal.find(key, file.uri))}
     rows = sum(file.rows for file in prepared.values())
     progress.say(f"Prepared {rows:,} rows; reused {len(files) - len(stale)} of {len(files)} files")
+    if excluded := sum(file.excluded for file in prepared.values()):
+        progress.say(f"data.where left out {excluded:,} more")
     return prepared
 
 
@@ -93,12 +105,13 @@ def _scan_into(
 
 
 def _record(
-    file: RawFile, results: list[Any], outcome: Outcome, encoder: Encoder, folder: str
+    file: RawFile, results: list[Written], outcome: Outcome, encoder: Encoder, folder: str
 ) -> PreparedFile:
-    parts = [part for written, _ in results for part in written]
-    minus_ones, zeros, clicks = np.sum([labels for _, labels in results], axis=0)
-    if minus_ones and zeros:
-        raise UserError(f"{file.uri}: the label {encoder.wanted.label!r} holds -1, 0 and 1.")
+    parts = [part for result in results for part in result.parts]
+    seen = sum((result.labels for result in results), Counter())
+    for column in encoder.columns:
+        if seen[column.name, -1] and seen[column.name, 0]:
+            raise UserError(f"{file.uri}: the label {column.source!r} holds -1, 0 and 1.")
     rejects = None
     if outcome.bad_rows:
         rejects = f"_rejects/{storage.digest(file.uri, file.revision, encoder)}.jsonl"
@@ -116,7 +129,8 @@ def _record(
         revision=file.revision,
         encoder=storage.digest(encoder),
         rows=sum(part.rows for part in parts),
-        clicks=clicks,
+        clicks=seen["label", 1],
+        excluded=sum(result.excluded for result in results),
         rejected=len(outcome.bad_rows),
         rejects=rejects,
         absent=sorted(outcome.absent or ()),
@@ -124,20 +138,20 @@ def _record(
     )
 
 
-def _write_parts(
-    folder: str, extras: set[str], chunks: Iterator[Encoded]
-) -> tuple[list[Part], np.ndarray]:
-    """Writes one piece's rows as parts. Returns the parts, and how many labels were -1, 0 and 1."""
-    parts, held, held_bytes, labels = [], [], 0, np.zeros(3, np.int64)
-    for _, table, bad in chunks:
-        if bad:
-            table = table.take(np.delete(np.arange(len(table)), bad))
-        label = table["label"].to_numpy()
-        labels += np.bincount(label + 1, minlength=3)
-        index = table.schema.get_field_index("label")
-        table = table.set_column(index, table.field(index), pa.array(label.clip(0)))
+def _write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Written:
+    extras = {column.name for column in encoder.extras}
+    labels = [column for column in encoder.columns if column.is_label]
+    parts, held, held_bytes, excluded = [], [], 0, 0
+    seen: Counter[tuple[str, int]] = Counter()
+    for _, encoded, bad in chunks:
+        table = usable_rows(encoded, bad)
+        excluded += len(encoded) - len(table) - len(bad)
+        for name in (column.name for column in labels if column.kind == "label"):
+            values, index = table[name].to_numpy(), table.schema.get_field_index(name)
+            seen.update({(name, value): int((values == value).sum()) for value in (-1, 0, 1)})
+            table = table.set_column(index, table.field(index), pa.array(values.clip(0)))
         trained = table.drop_columns(list(extras))
-        hashes = row_hashes(trained.drop_columns("label").columns, len(table))
+        hashes = row_hashes(trained.drop_columns([c.name for c in labels]).columns, len(table))
         held.append(table.append_column(pa.field(ROW_HASH, pa.int64(), False), pa.array(hashes)))
         held_bytes += trained.nbytes
         if held_bytes >= PART_BYTES:
@@ -145,7 +159,7 @@ def _write_parts(
             held, held_bytes = [], 0
     if sum(map(len, held)):
         parts.append(_write_part(folder, pa.concat_tables(held), extras))
-    return parts, labels
+    return Written(parts, seen, excluded)
 
 
 def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickrank.pipeline.cluster import Cluster
-from clickrank.pipeline.config.features import MAX_TABLE_ROWS, FeatureSettings
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.features import MAX_TABLE_ROWS
 from clickrank.pipeline.encoding import ids, times
 from clickrank.pipeline.encoding.encoder import column_of
 from clickrank.pipeline.preprocessing import id_map
@@ -46,21 +47,20 @@ def missing_share(column: pa.ChunkedArray) -> float:
     return float(empty.mean())
 
 
-def profile(
-    features: FeatureSettings, splits: Splits, cluster: Cluster
-) -> Iterator[FeatureProfile]:
+def profile(config: Config, splits: Splits, cluster: Cluster) -> Iterator[FeatureProfile]:
     """Yields each feature's profile.
 
     It fits a temporary id map in which every id has a row, so that a rare id can be told from one
     that training never saw.
     """
+    features = config.features
     every_id = features.model_copy(
         deep=True, update={"min_count": 1, "max_ids": MAX_TABLE_ROWS // 2}
     )
     for options in (*every_id.sparse, *every_id.crosses):
         options.min_count = options.max_ids = options.hash_size = None
     with tempfile.TemporaryDirectory(prefix="clickrank-") as folder:
-        fitted = fit(every_id, splits.train, folder, cluster)
+        fitted = fit(every_id, config.data, splits.train, folder, cluster)
         slots = id_map.open_slots(slots_uri(folder, fitted.key), fitted.slots)
     columns = fitted.fields.columns
     empty = sum(cluster.map(_missing, ((blocks, columns) for blocks in splits.train.tasks())))

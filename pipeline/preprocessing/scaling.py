@@ -68,8 +68,9 @@ def _restore_signs(numbers: np.ndarray, logged: np.ndarray, values: np.ndarray) 
 def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -> list[Scaling]:
     if not features:
         return []
-    step = -(-train.rows // QUANTILE_SAMPLE_ROWS)
-    results = list(cluster.map(_measure, ((blocks, features, step) for blocks in train.tasks())))
+    step = -(-train.impressions // QUANTILE_SAMPLE_ROWS)
+    tasks = ((blocks, features, step, train.aggregated) for blocks in train.tasks())
+    results = list(cluster.map(_measure, tasks))
     counts, means, squares = np.concatenate([moments for moments, _ in results]).transpose(1, 0, 2)
     sample = np.concatenate([sample for _, sample in results], axis=1)
     count = counts.sum(axis=0)
@@ -79,7 +80,7 @@ def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -
         Scaling(
             mean=0 if feature.transform == "none" else mean[i],
             std=1 if feature.transform == "none" or std[i] < 1e-30 else std[i],
-            has_missing=count[i] < train.rows,
+            has_missing=count[i] < train.impressions,
             edges=feature.edges or _quantile_edges(sample[i], feature.buckets or DEFAULT_BUCKETS),
         )
         for i, feature in enumerate(features)
@@ -87,30 +88,43 @@ def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -
 
 
 def _measure(
-    blocks: list[Block], features: list[DenseFeature], step: int
+    blocks: list[Block], features: list[DenseFeature], step: int, aggregated: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each block's count, mean and sum of squared deviations, and a raw sample."""
+    """Returns each block's count, mean and sum of squared deviations, and a raw sample.
+
+    An aggregated row counts once for each of its impressions.
+    """
     columns = [column_of(feature).name for feature in features]
     moments, sample = [], []
-    for block, table in zip(blocks, read_blocks(blocks, columns), strict=True):
+    for block, table in zip(
+        blocks, read_blocks(blocks, columns + ["out_of"] * aggregated), strict=True
+    ):
         numbers = raw_numbers(table, columns)
-        sample.append(numbers[:, block.key % step :: step].copy())
-        present = ~np.isnan(numbers)
-        values = np.fmax(signed_log(numbers, features), -LARGEST) * present
-        count = np.count_nonzero(present, axis=1)
-        mean = values.sum(axis=1, dtype=float) / count.clip(1)
+        weights, sampled = ~np.isnan(numbers), np.arange(block.key % step, len(table), step)
+        if aggregated:
+            shown = table["out_of"].to_numpy().astype(np.int64)
+            drawn = np.arange(block.key % step, shown.sum(), step)
+            weights, sampled = weights * shown, np.searchsorted(np.cumsum(shown), drawn, "right")
+        sample.append(numbers[:, sampled])
+        values, count = np.fmax(signed_log(numbers, features), -LARGEST), weights.sum(axis=1)
+        mean = (values * weights).sum(axis=1, dtype=float) / count.clip(1)
         deviations = values - mean[:, None]
-        deviations *= present
-        moments.append((count, mean, np.einsum("ij,ij->i", deviations, deviations)))
+        moments.append((count, mean, np.einsum("ij,ij->i", deviations * weights, deviations)))
     return np.array(moments), np.concatenate(sample, axis=1)
 
 
 def _quantile_edges(sample: np.ndarray, buckets: int) -> list[float]:
-    sample = np.sort(sample[~np.isnan(sample)])
-    if not len(sample):
-        return []
+    """Cuts the values into buckets of about equal size.
+
+    A value that is commoner than a bucket's share counts as just that share. Otherwise the zeros
+    of a number such as a capital gain would use up nearly all the buckets.
+    """
+    values, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
+    if len(values) <= buckets:
+        return values[1:].tolist()
+    commonest = np.sort(counts)[::-1][:buckets]
+    shares = (counts.sum() - np.cumsum(commonest) + commonest) / np.arange(buckets, 0, -1)
+    reached = np.cumsum(np.minimum(counts, shares.min()))
     # Each edge is the next value above a quantile, so that a common value ends its bucket.
-    quantiles = sample[(np.arange(1, buckets) * len(sample) - 1) // buckets]
-    above = np.searchsorted(sample, quantiles, "right")
-    edges = np.where(above < len(sample), sample[above.clip(max=len(sample) - 1)], quantiles)
-    return np.unique(edges[edges > sample[0]]).tolist()
+    last = np.searchsorted(reached, np.arange(1, buckets) * (reached[-1] / buckets) - 1e-6)
+    return np.unique(values[(last + 1).clip(max=len(values) - 1)]).tolist()

@@ -159,7 +159,10 @@ def _encoded(scan: Scan, piece: Piece, outcome: Outcome) -> Iterator[Encoded]:
                     outcome.bad_rows.append(bad)
                 if len(outcome.bad_rows) > scan.max_bad_rows:
                     return
-                outcome.absent = absent_from_all([outcome.absent, chunk.absent])
+                lacking = scan.encoder.lacking(chunk.unfound)
+                if lacking and not chunk.hints.records:
+                    raise UserError(f"{piece.file.uri} has no column {min(lacking)!r}.")
+                outcome.absent = absent_from_all([outcome.absent, chunk.absent | lacking])
                 yield Encoded(chunk, table, sorted(problems))
             outcome.lines += chunk.lines
     except BadLine as error:

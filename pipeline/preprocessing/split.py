@@ -3,18 +3,22 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.encoding.hashing import GOLDEN, mix
+from clickrank.pipeline.encoding.ids import MISSING, group_hashes
 from clickrank.pipeline.preprocessing.manifest import ROW_HASH, Part
+from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets, has_event
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
+SAMPLED_RUNS = 8
 UNIT = 2**53
 """In a split by fraction, each row has a position from 0 up to this number."""
 
@@ -37,8 +41,8 @@ class Rule(BaseModel):
     then has few blocks to read.
     """
     keep_negatives: float = 1.0
-    # A checkpoint identifies its rows by a digest of their rule. Format 1 lacked the next two
-    # fields, so they are left out of the JSON when unset, which keeps its digests valid.
+    # A checkpoint identifies its rows by a digest of their rule. Format 1 lacked the fields
+    # below, so they are left out of the JSON when unset, which keeps its digests valid.
     common: list[int] | None = Field(default=None, exclude_if=lambda value: value is None)
     """If set, a split by fraction places rows by their hash, so that copies stay on one side.
 
@@ -46,6 +50,10 @@ class Rule(BaseModel):
     """
     without: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """The name of a file in the prepared folder that lists the hashes of rows to leave out."""
+    together: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    """If set, a split by fraction places rows by these columns, which identify their request."""
+    events: list[str] = Field(default=["label"], exclude_if=lambda value: value == ["label"])
+    """Downsampling keeps every row in which one of these labels happened."""
 
 
 class Segment(BaseModel):
@@ -75,7 +83,8 @@ class Block(NamedTuple):
     def needs(self) -> list[str]:
         """The columns that `keeps` reads."""
         rule = self.rule
-        needed = {"time": rule.by == "time", "label": rule.keep_negatives < 1}
+        needed = {"time": rule.by == "time"} | dict.fromkeys(rule.together, True)
+        needed |= dict.fromkeys(rule.events, rule.keep_negatives < 1)
         needed[ROW_HASH] = rule.common is not None or rule.without is not None
         return [name for name, is_needed in needed.items() if is_needed]
 
@@ -89,6 +98,9 @@ class Block(NamedTuple):
             if rule.common is not None:
                 hashes = table[ROW_HASH].to_numpy()
                 position = np.where(np.isin(hashes, rule.common), position, hashes % UNIT)
+            if rule.together:
+                requests = group_hashes([table[name].to_numpy() for name in rule.together])
+                position = np.where(requests == MISSING, position, requests % UNIT)
         else:
             position = table["time"].to_numpy() if rule.by == "time" else keys
         kept = (position >= rule.low) & (position < rule.high)
@@ -100,7 +112,7 @@ class Block(NamedTuple):
             lucky = (
                 mix(keys.view(np.uint64) + GOLDEN) >> np.uint64(11)
             ) < rule.keep_negatives * UNIT
-            kept &= lucky | (table["label"].to_numpy() == 1)
+            kept &= lucky | has_event(table, rule.events)
         return kept
 
 
@@ -166,10 +178,33 @@ class Split(BaseModel):
     counts: list[int]
     """The number of selected rows in each block."""
     clicks: int
+    """How often the main label happened or, if it is a number, in how many rows it is not 0."""
     weight: float
-    clicked_weight: float
+    """The sum of the rows' weights, each times its impressions if the main label is aggregated."""
+    impressions: int
+    """How many impressions the rows stand for. Unless they are aggregated, each is one."""
+    totals: list[LabelTotals]
+    """For each label."""
+    reweighted: float = 1.0
+    """The `keep_negatives` that the rows' weights make up for. With one plain label the loss shifts
+    its logit instead, which is less noisy but is exact only for the label that chose the rows."""
     sampled_out: int = 0
-    """The number of unclicked rows that downsampling removed."""
+    """The number of rows that downsampling removed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        """Format 1 had one plain label, and gave only its sum, as `clicked_weight`."""
+        if not isinstance(stored, dict) or "totals" in stored:
+            return stored
+        clicked = stored["clicked_weight"]
+        totals = LabelTotals(weight=stored["weight"], sum=clicked, squares=clicked)
+        return {**stored, "totals": [totals], "impressions": sum(stored["counts"])}
+
+    def targets(self, data: DataSettings) -> Targets:
+        """Says what each of this split's rows counts as."""
+        plain = Targets.of(data).model_copy(update={"keep_negatives": self.reweighted})
+        return plain.with_totals(self.totals)
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -182,6 +217,10 @@ class Split(BaseModel):
     @property
     def rows(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def aggregated(self) -> bool:
+        return self.impressions != self.rows
 
     @property
     def identity(self) -> str:
@@ -212,6 +251,14 @@ class Split(BaseModel):
         tables = read_blocks([self.blocks[block] for block, _, _ in spans], columns)
         for table, (_, first, stop) in zip(tables, spans, strict=True):
             yield table.slice(first, stop - first)
+
+    def sample(self, rows: int, columns: Sequence[str]) -> pa.Table:
+        """Reads about this many rows, in runs that are spread evenly over the split."""
+        runs = SAMPLED_RUNS if rows < self.rows else 1
+        starts = [self.rows * run // runs for run in range(runs)]
+        length = min(-(-rows // runs), self.rows // runs)
+        spans = [span for start in starts for span in self.cover(start, start + length)]
+        return pa.concat_tables(t.select(columns) for t in self.read(spans, columns))
 
     def tasks(self) -> list[list[Block]]:
         return in_tasks([b for b, count in zip(self.blocks, self.counts, strict=True) if count])

@@ -1,12 +1,15 @@
-"""Decides which prepared rows are for training, validation and test, and counts them."""
+"""Decides which prepared rows are for training, validation and test."""
 
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
-from clickrank.pipeline.config.data import DataSettings
+from clickrank.pipeline.config.data import DataSettings, moment_of
+from clickrank.pipeline.encoding.encoder import Column
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing import copies
 from clickrank.pipeline.preprocessing.manifest import SPLITS, Manifest, Part, SplitName, parts_of
@@ -21,7 +24,15 @@ from clickrank.pipeline.preprocessing.split import (
     in_tasks,
     read_blocks,
 )
+from clickrank.pipeline.preprocessing.survey import (
+    check_trainable,
+    downsampled,
+    notes_on_labels,
+    survey,
+)
+from clickrank.pipeline.preprocessing.targets import Targets
 
+EPOCH, MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 DEFAULT_SHARE = 0.1
 MOST_HELD_OUT_ROWS = 1_000_000
 TIME_SAMPLE_ROWS = 1_000_000
@@ -44,7 +55,7 @@ class Splits(storage.Stored):
     valid: Split
     test: Split
     notes: list[str] = []
-    """Messages about copies. They are stored so that every rerun can print them again."""
+    """Messages about copies and labels. They are stored so that every rerun can print them."""
 
 
 def make_splits(
@@ -58,6 +69,9 @@ def make_splits(
     given = [name for name in ("valid", "test") if getattr(data, name)]
     files = {name: [(f.uri, f.parts) for f in listed] for name, listed in manifest.splits.items()}
     how = [data.split, data.keep_negatives, data.allow_copies, manifest.encoder.hash]
+    # These are added only where set, so that the splits that format 1 stored are still found.
+    how += [data.labels] if data.labels else []
+    how += [manifest.config.evaluation.request] if data.split.by == "request" else []
     uri = storage.join(cache, f"splits-{storage.digest(prepared, files, given, how)}.json")
     splits = storage.load(uri, Splits)
     if splits is None or not _is_whole(splits, prepared):
@@ -73,11 +87,15 @@ def _is_whole(splits: Splits, prepared: str) -> bool:
     return all(storage.find(storage.join(prepared, rule.without)) for rule in rules if rule.without)
 
 
-def held_out_shares(data: DataSettings, rows: int) -> dict[SplitName, float]:
-    """Returns the share of `data.train` that is held out for validation and for test."""
+def held_out_shares(data: DataSettings, rows: int) -> dict[SplitName, float | str]:
+    """For validation and test, the share of `data.train` to hold out, or its first date."""
     default, split = min(DEFAULT_SHARE, MOST_HELD_OUT_ROWS / rows), data.split
     valid = default if split.valid is None else split.valid
-    test = (0 if data.valid else default) if split.test is None else split.test
+    test = (
+        (0 if data.valid or isinstance(valid, str) else default)
+        if split.test is None
+        else split.test
+    )
     return {"valid": 0 if data.valid else valid, "test": 0 if data.test else test}
 
 
@@ -90,41 +108,53 @@ def _compute_splits(
     guarded = not manifest.encoder.format_1_rules and not data.allow_copies
     if guarded:
         copies.refuse_copied_files(manifest.files)
-    rules, notes = _rules(data, parts, prepared, guarded, cluster)
+    request = manifest.config.evaluation.groups.get("request", [])
+    rules, notes = _rules(data, request, parts, prepared, guarded, cluster)
+    targets = Targets.of(data)
     found: dict[SplitName, Split] = {}
     for name, rule in rules.items():
         named = name != "train" and name in manifest.splits
         rule, own = (Rule(), parts_of(manifest.splits[name])) if named else (rule, parts)
         segments = [Segment(parts=own, rule=rule)] if rule else []
-        found[name] = survey(prepared, segments, bool(data.weight), cluster)
+        found[name] = survey(prepared, segments, targets, cluster)
         if named:
             others, shared = _earlier_splits(manifest, name)
             found[name], dropped = without_copies(
-                found[name], others if guarded else [], bool(data.weight), f"data.{name}", cluster
+                found[name], others if guarded else [], targets, f"data.{name}", cluster
             )
             notes += shared + dropped
     train = downsampled(found["train"], data, cluster)
-    check_trainable(train, "data.train")
+    check_trainable(train, data, "data.train")
+    notes += notes_on_labels(train, data)
     return Splits(train=train, valid=found["valid"], test=found["test"], notes=notes)
 
 
 def _rules(
-    data: DataSettings, parts: list[Part], prepared: str, guarded: bool, cluster: Cluster
+    data: DataSettings,
+    request: list[str],
+    parts: list[Part],
+    prepared: str,
+    guarded: bool,
+    cluster: Cluster,
 ) -> tuple[dict[SplitName, Rule | None], list[str]]:
     """Returns the rule for each split's rows of `data.train`, and any message about copies."""
     valid, test = held_out_shares(data, sum(part.rows for part in parts)).values()
-    if not valid + test:
+    if not (valid or test):
         return {"train": Rule(), "valid": None, "test": None}, []
-    if data.split.by == "time":  # copies have equal times, and equal times stay together
+    if isinstance(valid, str) or isinstance(test, str) or data.split.by == "time":
+        # Copies have equal times, and equal times stay together.
         return _by_time(sample_times(prepared, parts, cluster), valid, test), []
     blocks = len(blocks_of(prepared, [whole := Segment(parts=parts)]))
+    together = [Column(kind="id", source=name).name for name in request]
+    if data.split.by == "request":  # copies are of one request
+        return _by_fraction(0, valid, test, together=together), []
     if not guarded or (copied := copies.within(prepared, whole, cluster)) is None:
-        return _by_fraction(blocks, valid, test, None), []
+        return _by_fraction(blocks, valid, test), []
     note = (
         f"{copied.share:.0%} of the rows of data.train have exact copies, more than chance "
         "explains. Each row's copies stay on one side of the split."
     )
-    return _by_fraction(blocks, valid, test, copied.common), [note]
+    return _by_fraction(blocks, valid, test, common=copied.common), [note]
 
 
 def _earlier_splits(manifest: Manifest, name: SplitName) -> tuple[list[Segment], list[str]]:
@@ -145,7 +175,7 @@ def _earlier_splits(manifest: Manifest, name: SplitName) -> tuple[list[Segment],
 
 
 def without_copies(
-    held_out: Split, others: list[Segment], weighted: bool, place: str, cluster: Cluster
+    held_out: Split, others: list[Segment], targets: Targets, place: str, cluster: Cluster
 ) -> tuple[Split, list[str]]:
     """Returns the held-out split without its copies of rows in `others`, and a note if it had any.
 
@@ -156,7 +186,7 @@ def without_copies(
         rest := copies.segment_without_copies(held_out.folder, segment, others, cluster)
     ) is segment:
         return held_out, []
-    kept = survey(held_out.folder, [rest], weighted, cluster)
+    kept = survey(held_out.folder, [rest], targets, cluster)
     found = f"{place}: {held_out.rows - kept.rows:,} of {held_out.rows:,} held-out rows are"
     found += " exact copies of rows that the model was fitted on"
     if kept.rows < (1 - MOST_COPIED) * held_out.rows:
@@ -167,41 +197,18 @@ def without_copies(
     return kept, [f"{found}, and are left out of its metrics."]
 
 
-def downsampled(whole: Split, data: DataSettings, cluster: Cluster) -> Split:
-    """Keeps every clicked row of the split, and `data.keep_negatives` of the unclicked ones."""
-    if data.keep_negatives == 1:
-        return whole
-    segments = [segment.model_copy(deep=True) for segment in whole.segments]
-    for segment in segments:
-        segment.rule.keep_negatives = data.keep_negatives
-    kept = survey(whole.folder, segments, bool(data.weight), cluster)
-    kept.sampled_out = whole.rows - kept.rows
-    return kept
-
-
-def check_trainable(train: Split, place: str) -> None:
-    """Raises unless the training rows have both classes, each with some weight."""
-    rows = f"the {train.rows:,} training rows"
-    if not 0 < train.clicks < train.rows:
-        raise UserError(f"{place}: {rows} hold {'only' if train.clicks else 'no'} clicks.")
-    if not 0 < train.clicked_weight < train.weight:
-        which = "unclicked" if train.clicked_weight else "clicked" if train.weight else ""
-        those = f"every {which} one of" if which else "all of"
-        raise UserError(f"{place}: data.weight is zero in {those} {rows}.")
-
-
 def _by_fraction(
-    blocks: int, valid: float, test: float, common: list[int] | None
+    blocks: int, valid: float, test: float, **placing: Any
 ) -> dict[SplitName, Rule | None]:
     """Makes the rules of a split by fraction.
 
-    With `common`, equal rows must stay together, so any block may have held-out rows and the stride
-    is 1.
+    `placing` has the keys of a `Rule` that keep equal rows, or a request's rows, together. Any
+    block may then have held-out rows, so the stride is 1.
     """
     stride = max(1, min(int(2 * DEFAULT_SHARE / (valid + test)), blocks // FEWEST_DRAWN_BLOCKS))
-    stride = stride if common is None else 1
+    stride = 1 if placing else stride
     first, second = (int(share * stride * UNIT) for share in (test, test + valid))
-    rule = partial(Rule, by="fraction", stride=stride, common=common)
+    rule = partial(Rule, by="fraction", stride=stride, **placing)
     return {
         "train": rule(low=second),
         "valid": rule(low=first, high=second) if valid else None,
@@ -209,14 +216,35 @@ def _by_fraction(
     }
 
 
-def _by_time(times: np.ndarray, valid: float, test: float) -> dict[SplitName, Rule | None]:
-    test_from = latest_from(times, test)
-    valid_from = latest_from(times[times < test_from], valid / (1 - test))
+def _by_time(
+    times: np.ndarray, valid: float | str, test: float | str
+) -> dict[SplitName, Rule | None]:
+    test_from = _start(times, test, "test")
+    before_test = times[times < test_from]
+    if not isinstance(valid, str):
+        valid /= len(before_test) / len(times) if isinstance(test, str) else 1 - test
+    valid_from = _start(before_test, valid, "valid")
     return {
         "train": Rule(by="time", high=min(valid_from, test_from)),
         "valid": Rule(by="time", low=valid_from, high=test_from) if valid else None,
         "test": Rule(by="time", low=test_from) if test else None,
     }
+
+
+def _start(times: np.ndarray, held_out: float | str, name: SplitName) -> int:
+    """Returns the time at which a held-out split begins, given its share or its date."""
+    if not isinstance(held_out, str):
+        return latest_from(times, min(held_out, 1))
+    start = (moment_of(held_out) - EPOCH) // MICROSECOND
+    if not times.min() < start <= times.max():
+        first, last = (
+            np.datetime64(int(time), "us").astype("M8[s]") for time in (times.min(), times.max())
+        )
+        raise UserError(
+            f"data.split.{name}: {held_out} leaves no rows on one side. The rows to split run from "
+            f"{first} to {last}, in UTC."
+        )
+    return start
 
 
 def latest_from(times: np.ndarray, share: float) -> int:
@@ -238,28 +266,3 @@ def sample_times(prepared: str, parts: list[Part], cluster: Cluster) -> np.ndarr
 def _times(blocks: list[Block], step: int) -> np.ndarray:
     times = [table["time"].to_numpy() for table in read_blocks(blocks, ["time"])]
     return np.concatenate(times)[::step].copy()
-
-
-def survey(prepared: str, segments: list[Segment], weighted: bool, cluster: Cluster) -> Split:
-    """Makes a split of the segments, reading them once to count rows, clicks and weights."""
-    tasks = in_tasks(blocks_of(prepared, segments))
-    found = cluster.map(_survey, ((blocks, weighted) for blocks in tasks))
-    totals = np.concatenate([np.zeros((0, 4)), *found])
-    _, clicks, weight, clicked_weight = totals.sum(axis=0)
-    return Split(
-        folder=prepared,
-        segments=segments,
-        counts=totals[:, 0].astype(int).tolist(),
-        clicks=clicks,
-        weight=weight,
-        clicked_weight=clicked_weight,
-    )
-
-
-def _survey(blocks: list[Block], weighted: bool) -> np.ndarray:
-    totals = []
-    for table in read_blocks(blocks, ["label", "weight"] if weighted else ["label"]):
-        clicked = table["label"].to_numpy() == 1
-        weight = table["weight"].to_numpy().astype(float) if weighted else np.ones(len(table))
-        totals.append((len(table), clicked.sum(), weight.sum(), weight[clicked].sum()))
-    return np.array(totals, float)

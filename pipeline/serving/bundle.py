@@ -6,12 +6,14 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from clickrank.models.layout import Layout
 from clickrank.pipeline import large_files, storage
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.config.load import with_overrides
+from clickrank.pipeline.encoding.derive import Expression
 from clickrank.pipeline.encoding.encoder import FORMAT_1_HASH, HASH, Encoder
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation.calibration import Calibration
@@ -41,12 +43,21 @@ class Origin(BaseModel):
     output: str
     checkpoint: str
     model: str
-    label: str
-    label_values: tuple[str, str] | None = None
+    labels: list[Label] = Field(min_length=1)
+    where: Expression | None = None
+    """Which rows it was trained on. Scoring keeps every row unless it is asked to apply this."""
     other_columns: list[str]
     """Columns that training read and scoring does not."""
     exported: str
     clickrank: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "labels" in stored:
+            return stored
+        other_columns = [stored["label"], *stored["other_columns"]]
+        return {**stored, "labels": [stored["label"]], "other_columns": other_columns}
 
 
 class Bundle(storage.Stored):
@@ -63,6 +74,8 @@ class Bundle(storage.Stored):
     layout: Layout
     calibrations: dict[str, Calibration]
     """For each of the layout's labels."""
+    weights: dict[str, float] = {}
+    """The labels' weights in a ranking, unless a request gives its own."""
     precision: Precision
     files: dict[str, File]
 
@@ -72,7 +85,7 @@ class Bundle(storage.Stored):
         """Format 1 had one label, and named it only in `origin`."""
         if not isinstance(stored, dict) or "calibration" not in stored:
             return stored
-        label = Origin.model_validate(stored.get("origin")).label
+        label = Origin.model_validate(stored.get("origin")).labels[0].name
         layout = {"labels": [label], **stored.get("layout", {})}
         return {**stored, "layout": layout, "calibrations": {label: stored["calibration"]}}
 
@@ -81,6 +94,13 @@ class Bundle(storage.Stored):
         if list(self.calibrations) != self.layout.labels:
             raise ValueError("the calibrations are not those of the labels")
         return self
+
+    @property
+    def named_outputs(self) -> dict[str, str]:
+        """The outputs beside `probability`, and the label of each. One binary label needs none."""
+        links = self.layout.links
+        plain = len(links) == 1 and links[self.layout.labels[0]].kind == "binary"
+        return {} if plain else {f"predicted_{label}": label for label in links}
 
 
 class Pointer(storage.Stored):
@@ -91,10 +111,11 @@ class Pointer(storage.Stored):
 
 
 def onnx_inputs(
-    pooled: Value, dense: dict[str, Value], lengths: dict[str, Value]
+    pooled: Value, dense: dict[str, Value], lengths: dict[str, Value], positions: Value
 ) -> dict[str, Value]:
     """The network's inputs, by their names in `head.onnx`."""
-    return {"pooled": pooled, **dense, **{f"lengths/{name}": n for name, n in lengths.items()}}
+    named = {f"lengths/{name}": length for name, length in lengths.items()}
+    return {"pooled": pooled, **dense, **named, "positions": positions}
 
 
 def find_bundle(uri: str) -> tuple[str, Bundle]:
@@ -121,7 +142,7 @@ def format_of_logs(bundle: Bundle, file: RawFile, overrides: list[str]) -> FileF
     """How to read a log to be scored: as the training logs, except that it may have a header."""
     written = bundle.encoder.written
     if written.columns and kind_of(file, written) == "csv":
-        headed, names = written.model_copy(update={"columns": None}), bundle.encoder.wanted.names
+        headed, names = written.model_copy(update={"columns": None}), bundle.encoder.inputs
         with storage.reporting("read", file.uri), open_text(file, written) as text:
             found = set(map(normalized_name, find_header(text, headed, names, file.uri).names))
         written = headed if found >= set(map(normalized_name, names)) else written

@@ -29,8 +29,11 @@ class Follower:
     @staticmethod
     def _warmed(scorer: Scorer) -> Scorer:
         """Proves that the scorer works, on enough rows to compile its loops before any request."""
-        origin, features = scorer.bundle.origin, scorer.bundle.fitted.fields.features
-        row = {f.source: "0" for f in features.sparse if not f.part} | {origin.label: None}
+        columns, derived = scorer.encoder.columns, scorer.encoder.derivation.columns
+        # "0" is an id, but it might not be what a date or an expression needs.
+        others = {c.source for c in columns if c.kind == "date"} | set(derived)
+        others |= {name for expression in derived.values() for name in expression.reads}
+        row = {c.source: "0" for c in columns if c.source not in others}
         scorer.predict([row] * (INTERPRETED_ITEMS + 1))
         return scorer
 

@@ -29,6 +29,9 @@ class PredictRequest(Body):
 
 
 class Probabilities(BaseModel):
+    """With several labels, there is also a list named `predicted_<label>` for each."""
+
+    model_config = ConfigDict(extra="allow")
     probabilities: list[float]
     version: str
 
@@ -38,15 +41,21 @@ class RankRequest(Body):
     """Features that all candidates share."""
     candidates: list[Row]
     k: Annotated[int, Field(ge=1, strict=True)] | None = None
+    weights: dict[str, Annotated[float, Field(strict=True)]] | None = None
+    """Each label's weight in the score. The default is the bundle's, or the main label alone."""
 
 
-class Ranked(BaseModel):
+class Candidate(BaseModel):
+    """With several labels, there is also `predicted_<label>` for each. With several labels or any
+    weights, `score` is what the ranking is sorted by."""
+
+    model_config = ConfigDict(extra="allow")
     index: int
     probability: float
 
 
 class Ranking(BaseModel):
-    ranking: list[Ranked]
+    ranking: list[Candidate]
     version: str
 
 
@@ -54,6 +63,7 @@ class Readiness(BaseModel):
     version: str
     model: str
     columns: list[str]
+    labels: list[str]
     newer_bundle_refused: bool
 
 
@@ -124,12 +134,14 @@ def create_app(follower: Follower, max_rows: int, max_body_bytes: int) -> FastAP
 
     @app.post("/predict", responses=problems)
     def predict(request: PredictRequest) -> Probabilities:
-        """The click probability of each raw row."""
+        """Each raw row's probability of the main label, and its other predictions."""
         admit(len(request.rows))
         scorer = follower.scorer
-        probabilities = scorer.predict(request.rows).tolist()
-        measures.rows.inc(len(probabilities))
-        return Probabilities(probabilities=probabilities, version=scorer.bundle.version)
+        found = {name: p.tolist() for name, p in scorer.predict_labels(request.rows).items()}
+        named = {output: found[label] for output, label in scorer.bundle.named_outputs.items()}
+        measures.rows.inc(len(request.rows))
+        main, version = found[scorer.labels[0]], scorer.bundle.version
+        return Probabilities(probabilities=main, version=version, **named)
 
     @app.post("/rank", responses=problems)
     def rank(request: RankRequest) -> Ranking:
@@ -139,9 +151,14 @@ def create_app(follower: Follower, max_rows: int, max_body_bytes: int) -> FastAP
         if len(str(request.context)) * len(request.candidates) > 16 * max_body_bytes:
             raise HTTPException(413, "The context is too large for this many candidates.")
         scorer = follower.scorer
-        best = scorer.rank(request.context, request.candidates, request.k)
+        best = scorer.ranked(request.context, request.candidates, request.k, request.weights)
         measures.rows.inc(len(request.candidates))
-        ranking = [Ranked(index=index, probability=probability) for index, probability in best]
+        outputs = {"probability": scorer.labels[0], **scorer.bundle.named_outputs}
+        columns = {"index": best.indexes} | {o: best.predictions[n] for o, n in outputs.items()}
+        if len(outputs) > 1 or request.weights or scorer.bundle.weights:
+            columns["score"] = best.scores
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        ranking = [Candidate(**dict(zip(columns, row, strict=True))) for row in rows]
         return Ranking(ranking=ranking, version=scorer.bundle.version)
 
     @app.get("/health")
@@ -157,6 +174,7 @@ def create_app(follower: Follower, max_rows: int, max_body_bytes: int) -> FastAP
             version=scorer.bundle.version,
             model=scorer.bundle.origin.model,
             columns=scorer.columns,
+            labels=scorer.labels,
             newer_bundle_refused=follower.problem is not None,
         )
 

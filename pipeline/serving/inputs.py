@@ -26,8 +26,8 @@ class BadRow(UserError):
 def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFrame, Hints]:
     """Returns the wanted columns of the rows, and the hints that the encoder reads them with.
 
-    `harmless` lists keys that are not features but are known not to be misspelt ones either, such
-    as the label.
+    `harmless` lists keys that a row need not have, and that are known not to be misspelt features,
+    such as the label and the derived columns.
     """
     if isinstance(rows, Sequence) and not isinstance(rows, str):
         return _from_dicts(rows, wanted, harmless), dicts.HINTS
@@ -80,7 +80,7 @@ def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[st
 
 
 def _from_dicts(rows: Sequence[Any], wanted: Wanted, harmless: set[str]) -> pl.DataFrame:
-    names, flat = set(wanted.names), set()
+    names, flat = set(wanted.names) - harmless, set()
     for index, row in enumerate(rows):
         if not isinstance(row, dict | Mapping):  # the first is much quicker to check
             raise BadRow(index, "it is not a mapping of features to values")
@@ -89,7 +89,8 @@ def _from_dicts(rows: Sequence[Any], wanted: Wanted, harmless: set[str]) -> pl.D
             flat |= names & row.keys()
         elif len(flat) < len(names):
             flat = set(names)
-    paths = {name: (name,) if name in flat else tuple(name.split(".")) for name in wanted.names}
+    whole = flat | harmless
+    paths = {name: (name,) if name in whole else tuple(name.split(".")) for name in wanted.names}
     if dotted := [name for name in flat if "." in name]:  # some rows may nest what others do not
         rows = [{n: dicts.value_at(row, n.split(".")) for n in dotted} | dict(row) for row in rows]
     return dicts.to_frame(rows, paths)

@@ -18,18 +18,18 @@ import pyarrow.parquet as pq
 from clickrank.pipeline import progress, storage, stores
 from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.encoding.encoder import KEPT
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.evaluation.metrics import sigmoid
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan, absent_from_all, work_in
 from clickrank.pipeline.serving.bundle import Bundle, encoder_of
 from clickrank.pipeline.serving.scorer import Scorer
-from clickrank.pipeline.sources import Chunk, RawFile, mixed
+from clickrank.pipeline.sources import Chunk, RawFile, Wanted, mixed
 from clickrank.pipeline.sources.chunks import PIECE_BYTES
 
 PROBABILITY = "probability"
 OURS = {b"clickrank": b"scores"}
 """The metadata that marks a Parquet file of scores, so that a later `predict` may replace it."""
-OUR_HEADER = rb'("[^"\n]*",)*"probability"\n'
+OUR_HEADER = rb'((?:"[^"\n]*",)*)"probability"(?:,"predicted_[^\n]*")?\n'
 ROW_GROUP_ROWS = 1 << 18
 BAD_ROWS_SHOWN = 20
 FORMULA = r"(?s)^(\s*(?:[=@]|[-+].*[^\w.,+\-\s]))"
@@ -71,9 +71,9 @@ class _Sink:
             raise UserError(f"Cannot write the --keep columns: {reason}. {error}") from None
         self._held = []
 
-    def close(self, keep: list[str]) -> None:
-        if not self.rows:
-            empty = dict.fromkeys(keep, pa.string()) | {PROBABILITY: pa.float64()}
+    def close(self, keep: list[str], outputs: list[str]) -> None:
+        if not self.rows and not self._held:
+            empty = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
             self._held = [pa.schema(empty).empty_table()]
         self._flush()
         if self._writer:
@@ -94,16 +94,19 @@ def predict(
     keep: list[str],
     max_bad_rows: int,
     force: bool = False,
+    where: bool = False,
 ) -> int:
     """Scores the files into `target`, and returns the number of rows written.
 
-    Up to `max_bad_rows` bad rows keep their place in the output, with no probability.
+    Up to `max_bad_rows` bad rows keep their place in the output, with no probability. With
+    `where`, the rows that training's `data.where` would exclude are left out.
     """
     if not target.lower().endswith((".parquet", ".csv")):
         raise UserError(f"--to must end in .parquet or .csv, not {storage.name_of(target)!r}.")
-    keep = list(dict.fromkeys(keep))
-    if PROBABILITY in keep or storage.identity(target) in {storage.identity(f.uri) for f in files}:
-        raise UserError(f"The scores would overwrite the input, or its column {PROBABILITY!r}.")
+    keep, outputs = list(dict.fromkeys(keep)), [PROBABILITY, *bundle.named_outputs]
+    clash = next((name for name in outputs if name in keep), PROBABILITY)
+    if clash in keep or storage.identity(target) in {storage.identity(f.uri) for f in files}:
+        raise UserError(f"The scores would overwrite the input, or its column {clash!r}.")
     if (
         not force
         and (found := storage.find(target))
@@ -112,7 +115,9 @@ def predict(
     ):
         raise UserError(f"{target} exists, and holds no scores. Name another, or add --force.")
     encoder = encoder_of(folder, bundle).model_copy(update={"written": written})
-    wanted = encoder.wanted._replace(names=list(dict.fromkeys(encoder.wanted.names + keep)))
+    encoder = encoder.filtering(bundle.origin.where if where else None)
+    names, optional, _ = encoder.wanted
+    wanted = Wanted(list(dict.fromkeys(names + keep)), optional - set(keep))
     with Cluster() as cluster, tempfile.TemporaryDirectory(prefix="clickrank-") as scratch:
         sink = _Sink(os.path.join(scratch, "scores"), target.lower().endswith(".csv"))
         if work_in(files) >= WORTH_RAY_BYTES and find_spec("ray"):
@@ -141,7 +146,7 @@ def predict(
             raise UserError(f"No record of {files[0].uri} has {min(absent)!r}.")
         if bad:
             progress.say(f"{bad:,} bad rows have no probability")
-        sink.close(keep)
+        sink.close(keep, outputs)
         if target.startswith("s3://") and os.path.getsize(sink.path) > stores.MOST_UPLOAD_BYTES:
             raise UserError("The scores pass 97 GiB, the most for one file in S3. Split the log.")
         storage.write(target, storage.stream(sink.path))
@@ -155,8 +160,8 @@ def _holds_scores(target: str, keep: list[str], bundle: Bundle) -> bool:
     """
     if target.lower().endswith(".csv"):
         header = re.match(OUR_HEADER, storage.read(target, size=1 << 20).to_pybytes())
-        kept = header[0].decode(errors="replace")[1:-2].split('","')[:-1] if header else []
-        like_a_log = bundle.origin.label in kept or {*bundle.encoder.wanted.names} <= {*kept}
+        kept = re.findall('"([^"]*)",', header[1].decode(errors="replace")) if header else []
+        like_a_log = bundle.layout.labels[0] in kept or {*bundle.encoder.inputs} <= {*kept}
         return bool(header) and (kept == keep or not like_a_log)
     with (
         storage.reporting("read", target),
@@ -179,14 +184,21 @@ def _kept(chunk: Chunk, name: str) -> pl.Series:
 def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
     chunk, table, bad = encoded
     with np.errstate(invalid="ignore"):
-        probabilities = sigmoid(scorer.logits(table))
-    probabilities[bad] = np.nan
-    column = pl.Series(PROBABILITY, probabilities, nan_to_null=True)
+        predictions = scorer.predictions(table)
+    for values in predictions.values():
+        values[bad] = np.nan
+    outputs = {PROBABILITY: scorer.labels[0], **scorer.bundle.named_outputs}
+    columns = [
+        pl.Series(name, predictions[label], nan_to_null=True) for name, label in outputs.items()
+    ]
     kept = [_kept(chunk, name) for name in keep]
     if chunk.problems:  # a malformed record has no cells to keep
-        places = pl.int_range(len(column), eager=True).scatter(sorted(chunk.problems), None)
+        places = pl.int_range(len(table), eager=True).scatter(sorted(chunk.problems), None)
         kept = [cells.gather(places) for cells in kept]
-    return pl.DataFrame([*kept, column]).to_arrow()
+    scored = pl.DataFrame([*kept, *columns])
+    if KEPT in table.column_names:
+        scored = scored.filter(pl.Series(table[KEPT]).scatter(bad, True))
+    return scored.to_arrow()
 
 
 def _score_here(

@@ -1,7 +1,8 @@
 """Scores raw rows with a bundle."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -11,8 +12,8 @@ import pyarrow as pa
 from clickrank.pipeline.cluster import cores
 from clickrank.pipeline.config.load import checked_uri
 from clickrank.pipeline.encoding.encoder import Column, column_of
-from clickrank.pipeline.errors import UserError, suggestion
-from clickrank.pipeline.evaluation.metrics import sigmoid
+from clickrank.pipeline.errors import UserError, excerpt, suggestion
+from clickrank.pipeline.evaluation.calibration import calibrated
 from clickrank.pipeline.loading.buffer import BufferSlice
 from clickrank.pipeline.loading.collator import Collator
 from clickrank.pipeline.preprocessing.id_map import SLOT, shared_row_of
@@ -35,6 +36,15 @@ from clickrank.pipeline.sources.hints import Hints
 POOLED_BYTES_AT_ONCE = 2 << 20
 ENCODED_BYTES_AT_ONCE = 32 << 20
 ERRORS_ONLY = 3
+LARGEST_WEIGHT = 1e30
+
+
+class Ranked(NamedTuple):
+    """A request's best candidates, best first: their indexes, scores and predictions by label."""
+
+    indexes: np.ndarray
+    scores: np.ndarray
+    predictions: dict[str, np.ndarray]
 
 
 class Scorer:
@@ -49,7 +59,7 @@ class Scorer:
         self, folder: str, bundle: Bundle, threads: int | None = None, verify: bool = True
     ) -> None:
         self.bundle, self._wanted = bundle, bundle.encoder.wanted
-        self._harmless = {bundle.origin.label, *bundle.origin.other_columns}
+        self._harmless = {*bundle.origin.other_columns, *self._wanted.names} - {*self.columns}
         self._slots = map_file(folder, bundle, IDS, verify).view(SLOT)
         self.encoder = encoder_of(folder, bundle)
         self._collator = Collator(bundle.fitted, bundle.layout, self._slots)
@@ -72,34 +82,70 @@ class Scorer:
     @property
     def columns(self) -> list[str]:
         """The raw columns that the model reads."""
-        return list(self._wanted.names)
+        return self.bundle.encoder.inputs
+
+    @property
+    def labels(self) -> list[str]:
+        """The labels that the model predicts, the main one first."""
+        return list(self.bundle.layout.labels)
 
     def predict(self, rows: Any) -> np.ndarray:
-        """The click probability of each row of a pandas, Polars or Arrow table, or of dicts."""
-        return self._probabilities(*as_frame(rows, self._wanted, self._harmless))
+        """The main label's prediction for each row of a pandas, Polars or Arrow table or dicts."""
+        return self.predict_labels(rows)[self.bundle.layout.labels[0]]
 
-    def _probabilities(self, frame: pl.DataFrame, hints: Hints) -> np.ndarray:
+    def predict_labels(self, rows: Any) -> dict[str, np.ndarray]:
+        """Every label's prediction for each row: a probability, or a number's expected value."""
+        return self._predictions(*as_frame(rows, self._wanted, self._harmless))
+
+    def _predictions(self, frame: pl.DataFrame, hints: Hints) -> dict[str, np.ndarray]:
         if not len(frame):
-            return np.empty(0)
+            return {label: np.empty(0) for label in self.labels}
+        if absent := self._wanted.optional - set(frame.columns):
+            if lacking := self.encoder.lacking(absent):
+                raise UserError(f"The table has no column {min(lacking)!r}.")
+            frame = frame.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
         table, problems = self.encoder.encode(frame, hints)
         if problems:
             raise BadRow(min(problems), problems[min(problems)])
-        logits = self.logits(table)
-        if np.isnan(logits).any():
-            raise BadRow(int(np.isnan(logits).argmax()), "its numbers are too large to score")
-        return sigmoid(logits)
+        predictions = self.predictions(table)
+        if (unscored := ~np.isfinite(list(predictions.values())).all(axis=0)).any():
+            raise BadRow(int(unscored.argmax()), "its numbers are too large to score")
+        return predictions
 
     def rank(
         self,
         context: Mapping[str, Any],
         candidates: Sequence[Mapping[str, Any]],
         k: int | None = None,
+        weights: Mapping[str, float] | None = None,
     ) -> list[tuple[int, float]]:
-        """(index, probability) of the best `k` candidates. Each is scored with the context."""
-        rows = with_context(context, candidates, self._wanted, self._harmless)
-        probabilities = self._probabilities(*rows)
-        best = np.argsort(-probabilities, kind="stable")[:k]
-        return list(zip(best.tolist(), probabilities[best].tolist(), strict=True))
+        """(index, score) of the best `k` candidates. Each is scored with the context.
+
+        The score is the sum of the labels' predictions by `weights`, or else by the bundle's
+        weights. With neither, it is the main label's prediction.
+        """
+        best = self.ranked(context, candidates, k, weights)
+        return list(zip(best.indexes.tolist(), best.scores.tolist(), strict=True))
+
+    def ranked(
+        self,
+        context: Mapping[str, Any],
+        candidates: Sequence[Mapping[str, Any]],
+        k: int | None = None,
+        weights: Mapping[str, float] | None = None,
+    ) -> Ranked:
+        """Does what `rank` does, and also gives the predictions behind the scores."""
+        weights = weights or self.bundle.weights or {self.labels[0]: 1.0}
+        for name, weight in weights.items():
+            if name not in self.labels:
+                hint = suggestion(name, self.labels) or f" It has {', '.join(self.labels)}."
+                raise UserError(f"weights: the model has no label {excerpt(name)}.{hint}")
+            if not math.isfinite(weight) or abs(weight) > LARGEST_WEIGHT:
+                raise UserError(f"weights: {name!r} must be within {LARGEST_WEIGHT:g} of 0.")
+        found = self._predictions(*with_context(context, candidates, self._wanted, self._harmless))
+        scores = np.sum([weight * found[name] for name, weight in weights.items()], axis=0)
+        best = np.argsort(-scores, kind="stable")[:k]
+        return Ranked(best, scores[best], {name: values[best] for name, values in found.items()})
 
     def embedding(self, feature: str, value: Any) -> np.ndarray:
         """An id's vector. A rare or unseen id gives the one that it shares with others."""
@@ -127,17 +173,21 @@ class Scorer:
             own >= 0, own, shared_row_of(hashes, np.uint64(described.shared_rows)).astype(np.int32)
         )
 
-    def logits(self, table: pa.Table) -> np.ndarray:
-        """The main label's calibrated logits, for rows that are already encoded."""
-        return self.logits_by_label(table)[self.bundle.layout.labels[0]]
+    def predictions(self, table: pa.Table) -> dict[str, np.ndarray]:
+        """Each label's predictions, for rows that are already encoded."""
+        links = self.bundle.layout.links
+        return {name: links[name].predictions(z) for name, z in self.logits_by_label(table).items()}
 
-    def logits_by_label(self, table: pa.Table) -> dict[str, np.ndarray]:
+    def logits_by_label(self, table: pa.Table, as_logged: bool = False) -> dict[str, np.ndarray]:
+        """Calibrated logits, at the first position or, with `as_logged`, at the rows' own."""
+        if not as_logged and (positions := self.bundle.fitted.positions):
+            table = table.select([name for name in table.schema.names if name != positions.column])
         # Looking ids up takes several times their size, which matters where lists are long.
         step = max(len(table) * ENCODED_BYTES_AT_ONCE // max(table.nbytes, 1), 1)
         starts = range(0, max(len(table), 1), step)
         raw = np.concatenate([self._raw_logits(table.slice(at, step)) for at in starts], axis=1)
-        labels, calibrations = self.bundle.layout.labels, self.bundle.calibrations
-        return {name: calibrations[name](row) for name, row in zip(labels, raw, strict=True)}
+        links, calibrations = self.bundle.layout.links, self.bundle.calibrations
+        return calibrated(links, calibrations, dict(zip(links, raw, strict=True)))
 
     def _raw_logits(self, table: pa.Table) -> np.ndarray:
         """[label, row]. The ONNX graph has its outputs in the order of the layout's labels."""
@@ -147,6 +197,7 @@ class Scorer:
             stop = min(first + self._rows_at_once, len(table))
             batch = self._collator.batch([BufferSlice(buffer, first, stop)], stop - first)
             dense = {name: values.copy() for name, values in batch.dense.items()}
-            given = onnx_inputs(self.tables.pool(batch), dense, batch.sequence_lengths)
+            pooled = self.tables.pool(batch)
+            given = onnx_inputs(pooled, dense, batch.sequence_lengths, batch.positions)
             logits[:, first:stop] = self._head.run(None, {n: given[n] for n in self._inputs})
         return logits

@@ -26,7 +26,7 @@ class _Tensor(NamedTuple):
 
 
 def _tensors(table: Table, precision: Precision) -> list[_Tensor]:
-    """In int8, each vector has a scale of its own, and the linear weight stays fp32."""
+    """In int8, each vector has a scale of its own, and the linear weights stay fp32."""
     dim, used = table.dim, table.dim + table.linear
     if precision != "int8" or not dim:
         dtype = "F16" if precision == "fp16" else "F32"
@@ -93,7 +93,7 @@ class BundleTables:
         self._tables = [field.table for field in layout.fields]
 
     def rows(self, table: int, rows: np.ndarray) -> np.ndarray:
-        """The rows in fp32, however they are stored. Each is a vector, then a linear weight."""
+        """The rows in fp32, however they are stored. Each is a vector, then its linear weights."""
         values, side = self._rows[table][rows].astype(np.float32), self._sides[table]
         return values if side is None else np.hstack([values * side[rows, :1], side[rows, 1:]])
 

@@ -30,6 +30,7 @@ def read_piece(piece: Piece, written: FileFormat, wanted: Wanted) -> Generator[C
                 chunk.frame = chunk.frame.with_columns(
                     pl.lit(constants.get(name), pl.String).alias(name) for name in filled
                 )
+            chunk.unfound = (filled & wanted.optional) - set(constants)
             chunk.absent -= wanted.optional
             yield chunk
 

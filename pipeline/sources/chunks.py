@@ -93,6 +93,8 @@ class Chunk:
     hints: Hints = NO_HINTS
     unit: str = "line"
     """What messages call a position in the file: "line" in text, and "row" in a columnar file."""
+    unfound: set[str] = field(default_factory=set)
+    """The optional columns that the file, or for JSON this chunk, lacks. They are all null."""
 
 
 class BadLine(Exception):

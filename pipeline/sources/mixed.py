@@ -142,9 +142,19 @@ def _classified(value: Any, lists: bool) -> tuple[str, Any]:
 
 def _lists(cells: list[Any]) -> pl.Series:
     items = from_values("", list(chain.from_iterable(filter(None, cells))), lists=False)
-    offsets = np.cumsum([0, *(len(cell or ()) for cell in cells)])
     absent = pa.array([cell is None for cell in cells])
+    return as_lists(items, [len(cell or ()) for cell in cells], absent)
+
+
+def as_lists(items: pl.Series, lengths: Any, absent: pa.Array | None = None) -> pl.Series:
+    """Cuts the items into lists of the given lengths. Those that are `absent` are null."""
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     return pl.Series(pa.LargeListArray.from_arrays(offsets, items.to_arrow(), mask=absent))
+
+
+def to_values(cells: pl.Series) -> list[Any]:
+    """The inverse of `from_values`."""
+    return list(map(_unwrapped, cells.to_list()))
 
 
 def to_text(cells: pl.Series) -> pl.Series:
@@ -159,9 +169,7 @@ def to_text(cells: pl.Series) -> pl.Series:
     if is_mixed(cells.dtype):
         typed = (c.bin.encode("hex") if kind == "uuid" else c for kind, c in by_type(cells).items())
         return pl.select(pl.coalesce(list(map(to_text, typed)))).to_series()
-    values = (
-        None if v is None else json.dumps(_unwrapped(v), default=str) for v in cells.to_list()
-    )
+    values = (None if v is None else json.dumps(v, default=str) for v in to_values(cells))
     return pl.Series(cells.name, list(values), pl.String)
 
 

@@ -28,7 +28,8 @@ class Batch(Pipelineable):
     """[batch, field]"""
     dense: dict[str, Tensor]
     labels: dict[str, Tensor]
-    weights: Tensor
+    weights: dict[str, Tensor]
+    positions: Tensor
     real: Tensor | None
     """[batch]: 1 for a row of the log and 0 for padding. None if no rank has padding."""
     rows: int
@@ -40,7 +41,7 @@ class Batch(Pipelineable):
         def named(parts: dict[str, np.ndarray]) -> dict[str, Tensor]:
             return {name: torch.from_numpy(part) for name, part in parts.items()}
 
-        size = len(arrays.weights)
+        size = len(arrays.positions)
         ids = KeyedJaggedTensor(
             keys=keys,
             values=torch.from_numpy(arrays.ids),
@@ -56,7 +57,8 @@ class Batch(Pipelineable):
             rarity=torch.from_numpy(arrays.rarity.T),
             dense=named(arrays.dense),
             labels=named(arrays.labels),
-            weights=torch.from_numpy(arrays.weights),
+            weights=named(arrays.weights),
+            positions=torch.from_numpy(arrays.positions),
             real=(torch.arange(size) < arrays.rows).float() if padded else None,
             rows=arrays.rows,
         )

@@ -1,6 +1,7 @@
 """Builds a model's layout and network from a config and from what was fitted on the log."""
 
 import sys
+from collections.abc import Sequence
 from itertools import combinations
 from pkgutil import resolve_name
 
@@ -34,10 +35,10 @@ def head_class(name: str) -> type[Head]:
 
 
 def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
-    """Gives the head what it needs. `rows` is how many training rows the ids were counted over."""
+    """Gives the head what it needs. `rows` is how many impressions the ids were counted over."""
     settings, ids, numbers = config.model, fitted.fields.ids, fitted.fields.number_names
     embedded = {field.name for field in ids if _listed(field.name, settings.embedded_features)}
-    head, names = head_class(settings.name), list(fitted.tables)
+    head, names, labels = head_class(settings.name), list(fitted.tables), config.data.label_names
     # A sequence is not pooled, so it is not among the fields that a head like FFM's counts.
     embedded -= set(head.needs(settings, len(embedded)).sequences)
     needs = head.needs(settings, len(embedded))
@@ -54,10 +55,10 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
     ]
     pairs = _pairs(settings, fields) if needs.pairs else None
     fields += _sequence_fields(needs, fitted, fields)
-    tables = _tables(settings, needs, fitted, fields)
+    tables = _tables(settings, needs, fitted, fields, len(labels))
     if pairs:
         fields.append(_pair_field(pairs, fields, table=len(tables)))
-        tables.append(Table(name=PAIRS, rows=pairs.rows, dim=0, linear=True))
+        tables.append(Table(name=PAIRS, rows=pairs.rows, dim=0, linear=len(labels)))
     if not fields:
         raise UserError("features: a model needs at least one id, or one number with buckets.")
 
@@ -67,7 +68,9 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
     return Layout(
         tables=tables,
         fields=fields,
-        labels=config.data.label_names,
+        labels=labels,
+        links=fitted.links,
+        positions=fitted.positions.count if fitted.positions else 0,
         dense=fitted.fields.dense_widths,
         linear_numbers=picked(needs.linear, settings.linear_features),
         deep_numbers=picked(needs.vectors > 0, settings.embedded_features),
@@ -77,9 +80,9 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
 
 
 def _tables(
-    settings: ModelSettings, needs: Needs, fitted: Fitted, fields: list[Field]
+    settings: ModelSettings, needs: Needs, fitted: Fitted, fields: list[Field], labels: int
 ) -> list[Table]:
-    """A table has vectors, or a linear weight, only if some field that uses it reads them."""
+    """A table has vectors, or linear weights, only if some field that uses it reads them."""
     options, tables = table_options(fitted.fields.features), []
     for index, (name, id_map) in enumerate(fitted.tables.items()):
         users = [field for field in fields if field.table == index]
@@ -87,7 +90,7 @@ def _tables(
         if needs.equal_dims and dim != settings.embedding_dim:
             raise UserError(f"{name}: {settings.name} needs one vector length; remove its `dim`.")
         dim *= needs.vectors * any(field.embedded or field.sequence for field in users)
-        linear = any(field.linear for field in users)
+        linear = labels * any(field.linear for field in users)
         tables.append(Table(name=name, rows=id_map.rows, dim=dim, linear=linear))
     return tables
 
@@ -149,10 +152,10 @@ def _pairs(settings: ModelSettings, fields: list[Field]) -> Pairs:
 
 
 def build_network(
-    settings: ModelSettings, layout: Layout, seed: int = 0, base_logit: float = 0.0
+    settings: ModelSettings, layout: Layout, seed: int = 0, base_logits: Sequence[float] = ()
 ) -> Network:
     """Builds it on the CPU, so that its initial weights are the same for every rank and device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         head = head_class(settings.name)(settings, layout.shape)
-        return Network(layout, head, base_logit)
+        return Network(layout, head, base_logits)

@@ -43,8 +43,8 @@ class DataLoader:
         return self._reader(split, max(local, 1) * count, None)
 
     def _reader(self, split: Split, size: int, seed: int | None) -> Reader:
-        ranks, weighted = self._ranks, bool(self._config.data.weight)
-        return Reader(split, self._collator, size, ranks.rank, ranks.count, seed, weighted)
+        ranks, targets = self._ranks, split.targets(self._config.data)
+        return Reader(split, self._collator, size, ranks.rank, ranks.count, seed, targets)
 
     def batches(
         self, reader: Reader, epoch: int = 0, first_step: int = 0

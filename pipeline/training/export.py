@@ -17,7 +17,6 @@ from clickrank.models.network import Network
 from clickrank.pipeline import large_files, ownership, storage
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints
 from clickrank.pipeline.checkpoints.shards import weight_key
-from clickrank.pipeline.encoding.encoder import feature_columns
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation import scores
 from clickrank.pipeline.preprocessing.fitted import fitted_folder, load_fitted, slots_uri
@@ -38,7 +37,10 @@ from clickrank.pipeline.training.builder import build_network
 VALUES_AT_ONCE = 16 << 20
 
 
-def export(output: str, target: str, precision: Precision = "fp32") -> Bundle:
+def export(
+    output: str, target: str, precision: Precision = "fp32", weights: dict[str, float] | None = None
+) -> Bundle:
+    """`weights` are the labels' in a ranking. They are the exporter's, so need no retraining."""
     try:
         storage.load(manifest := storage.join(target, MANIFEST), Bundle)
     except storage.Damaged:
@@ -48,16 +50,18 @@ def export(output: str, target: str, precision: Precision = "fp32") -> Bundle:
     with ExitStack() as exits:
         with suppress(UserError):  # whoever exports may have the right only to read the output
             exits.enter_context(ownership.holding(output, "checkpoints"))
-        return _export(output, target, precision)
+        return _export(output, target, precision, weights or {})
 
 
-def _export(output: str, target: str, precision: Precision) -> Bundle:
+def _export(output: str, target: str, precision: Precision, weights: dict[str, float]) -> Bundle:
     checkpoints = Checkpoints(output)
     best, index = checkpoints.best(), scores.load_index(output)
     if index.checkpoint != best.name:
         raise UserError(f"{output} has trained on since it was scored. Run `clickrank evaluate`.")
     trained = best.trained
     config = trained.config.model_copy(update={"output": output})
+    for label in weights.keys() - trained.layout.labels:
+        raise UserError(f"serving.weights: the model in {output} has no label {label!r}.")
     fitted = load_fitted(fitted_folder(config), trained.fitted)
 
     def rows_of(table: Table) -> Iterator[np.ndarray]:
@@ -76,18 +80,17 @@ def _export(output: str, target: str, precision: Precision) -> Bundle:
     files = {file: write_file(storage.join(target, name, file), c) for file, c in contents.items()}
     if files[IDS].checksum != fitted.checksum:
         raise storage.Damaged(f"{slots_uri(fitted_folder(config), fitted.key)} is damaged.")
-    for_scoring = {"columns": feature_columns(config.features), "extras": []}
-    encoder = trained.encoder.model_copy(update=for_scoring)
-    read_in_training = set(trained.encoder.wanted.names)
+    encoder = trained.encoder.for_scoring(config.features)
+    read_in_training = {*trained.encoder.wanted.names, *trained.encoder.derivation.columns}
     bundle = Bundle(
         version=name,
         origin=Origin(
             output=output,
             checkpoint=best.name,
             model=config.model.name,
-            label=config.data.label,
-            label_values=config.data.label_values,
-            other_columns=sorted(read_in_training - {*encoder.wanted.names, config.data.label}),
+            labels=config.data.all_labels,
+            where=trained.encoder.derivation.where,
+            other_columns=sorted(read_in_training - set(encoder.wanted.names)),
             exported=now.isoformat(timespec="seconds"),
             clickrank=version("clickrank"),
         ),
@@ -95,6 +98,7 @@ def _export(output: str, target: str, precision: Precision) -> Bundle:
         fitted=fitted,
         layout=trained.layout,
         calibrations=dict(zip(trained.layout.labels, index.calibrations.values(), strict=True)),
+        weights=weights,
         precision=precision,
         files=files,
     )
@@ -135,10 +139,10 @@ class _WithFlatInputs(torch.nn.Module):
         self._sequences = list(layout.shape.sequences)
 
     def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        pooled, *rest = inputs
+        pooled, *rest, positions = inputs
         dense = {name: rest.pop(0) for name in self._layout.dense}
         logits, _ = self.network(pooled, dense, dict(zip(self._sequences, rest, strict=True)))
-        return [logits[label] for label in self._layout.labels]
+        return list(self.network.outcomes(logits, positions).values())
 
 
 def _to_onnx(network: Network, checkpoint: Checkpoint) -> bytes:
@@ -147,6 +151,7 @@ def _to_onnx(network: Network, checkpoint: Checkpoint) -> bytes:
         torch.randn(3, layout.width),
         {name: torch.randn(3, width) for name, width in layout.dense.items()},
         {name: torch.ones(3, dtype=torch.int64) for name in layout.shape.sequences},
+        torch.zeros(3, dtype=torch.int64),
     )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -166,4 +171,6 @@ def _to_onnx(network: Network, checkpoint: Checkpoint) -> bytes:
     model = program.model_proto  # type: ignore[union-attr]
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
+    if not layout.positions:  # whoever runs the graph should not have to give an unused input
+        del model.graph.input[-1]
     return model.SerializeToString()

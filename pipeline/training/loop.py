@@ -12,6 +12,7 @@ from clickrank.pipeline import progress
 from clickrank.pipeline.checkpoints.checkpointer import Checkpointer
 from clickrank.pipeline.checkpoints.index import Trained, Validation
 from clickrank.pipeline.checkpoints.lease import Lease
+from clickrank.pipeline.config.metrics import loss_metric
 from clickrank.pipeline.errors import Interrupted, NotFinite
 from clickrank.pipeline.evaluation.live import Scalars
 from clickrank.pipeline.preprocessing.split import Split
@@ -162,22 +163,30 @@ class Trainer:
         self._update(at.step, f"step {at.step:,}, loss {loss:.4f}, {rows / seconds:,.0f} rows/s")
 
     def _validate(self, checkpoint: str) -> bool:
-        """Scores the validation rows, and says whether the main label's result is the best yet."""
-        at, main_label = self._at, self._model.layout.labels[0]
-        histogram = validate(self._model, self._dataloader, self._valid)[main_label]
-        result = Validation(step=at.step, auc=histogram.auc(), logloss=histogram.logloss())
+        """Scores the validation rows, and says whether the result is the best yet."""
+        at, config = self._at, self._model.config
+        result = Validation(
+            step=at.step, metrics=validate(self._model, self._dataloader, self._valid)
+        )
         at.validations.append(result)
-        by_auc = self._settings.monitor == "auc" and result.auc is not None
-        cost = (lambda v: -(v.auc or 0)) if by_auc else (lambda v: v.logloss or 0)
+        metric = config.monitored
+        if result.metrics[str(metric)] is None:  # as where the rows have one class only
+            metric = loss_metric(config.data.all_labels[0].kind)
+            if len(at.validations) == 1:
+                progress.say(f"{config.monitored} is undefined on these rows, so {metric} decides")
+
+        def cost(validation: Validation) -> float:
+            return metric.cost(validation.metrics[str(metric)] or 0)
+
         if is_best := at.best is None or cost(result) < cost(at.best):
             at.best, at.since_best = result.model_copy(update={"checkpoint": checkpoint}), 0
         else:
             at.since_best += 1
             at.rate_scale *= self._settings.plateau_factor
-        self._scalars.add(at.step, {"valid/auc": result.auc, "valid/logloss": result.logloss})
-        auc = "none" if result.auc is None else f"{result.auc:.5f}"
+        self._scalars.add(at.step, {f"valid/{k}": value for k, value in result.metrics.items()})
         place = f"Epoch {at.step / self._dataloader.train.steps:.3g}, step {at.step:,}"
-        figures = f"valid AUC {auc}, logloss {result.logloss or 0:.5f}{' *' * is_best}"
+        figures = ", ".join(f"{k} {v:.5f}" for k, v in result.metrics.items() if v is not None)
+        figures = f"valid {figures}{' *' * is_best}"
         progress.say(f"{place}, {self._at.seconds['training']:.1f} s of training: {figures}")
         if self._on_validation:
             self._on_validation(at.step / self._planned, at.best or result)

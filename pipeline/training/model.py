@@ -1,6 +1,5 @@
 """The sharded model with its optimizers."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from clickrank.pipeline.checkpoints.shards import (
     weight_key,
 )
 from clickrank.pipeline.config import Config
+from clickrank.pipeline.preprocessing.outcomes import base_logits
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training import sharding, torchrec_internals
 from clickrank.pipeline.training.batch import Batch
@@ -56,14 +56,12 @@ class ShardedModel:
     def __init__(self, config: Config, layout: Layout, train: Split, ranks: Ranks) -> None:
         self.config, self.layout, self.ranks = config, layout, ranks
         settings, device = config.train, ranks.device
-        odds = train.clicked_weight / (train.weight - train.clicked_weight)
-        base_logit = math.log(odds * config.data.keep_negatives)
-        self.network = build_network(config.model, layout, settings.seed, base_logit).to(device)
+        base = base_logits(layout.links, train, config.data.keep_negatives)
+        self.network = build_network(config.model, layout, settings.seed, base).to(device)
         for module in self.network.modules():
             if isinstance(module, BatchNorm) and ranks.count > 1:
                 module.sum_over_ranks = sum_over_ranks
-        mean_weight = train.weight / train.rows
-        self.objective = Objective(self.network, layout, config, mean_weight, ranks.count)
+        self.objective = Objective(self.network, layout, config, train, ranks.count)
         self.kernels = choose_kernels(config, layout, train.rows, device.type)
         self.bf16 = uses_bf16(settings.precision, device)
 

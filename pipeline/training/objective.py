@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedTensor
 
 from clickrank.models.layout import Layout
+from clickrank.models.losses import summed_loss
 from clickrank.models.network import Network, Penalty
 from clickrank.models.tables import InFieldOrder
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training.batch import Batch
 
 
@@ -19,10 +21,12 @@ from clickrank.pipeline.training.batch import Batch
 class StepOutput:
     """What one step gives back. It holds its batch, since the pipeline reads batches ahead."""
 
-    logits: dict[str, Tensor]
-    """[batch] for each label."""
+    served: dict[str, Tensor]
+    """[batch] for each label: the logits that a bundle would give. Only scoring fills it."""
+    as_logged: dict[str, Tensor]
+    """The same, at the positions where the rows were shown."""
     loss: Tensor
-    """The logloss, without the penalty, summed over this rank's rows. Weights average 1."""
+    """The labels' losses, without the penalty, summed over this rank's rows. Weights average 1."""
     batch: Batch
 
 
@@ -34,22 +38,25 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self, network: Network, layout: Layout, config: Config, mean_weight: float, ranks: int
+        self, network: Network, layout: Layout, config: Config, train: Split, ranks: int
     ) -> None:
         super().__init__()
         self.network, self.in_field_order = network, InFieldOrder(layout)
-        self.settings, self.mean_weight, self.bf16 = config.train, mean_weight, False
+        self.settings, self.mean_weight, self.bf16 = config.train, train.weight / train.rows, False
         # DDP and TorchRec both average gradients over the ranks; this makes that a global mean.
         self.scale = ranks / (config.train.batch_size or 1)
-        # Only the loss sees downsampled odds, so the network's own logits are true to the log.
-        self.offsets = dict.fromkeys(layout.labels, 0.0)
-        self.offsets[layout.labels[0]] = -math.log(config.data.keep_negatives)
+        # A row's rarity grows with its impressions, so it is divided by their mean, as the loss is.
+        self.penalty_scale = self.scale * (train.rows / train.impressions)
+        # Only the loss sees downsampled odds, so the network's own logits are true to the log. This
+        # is 0 where the rows' weights make up for downsampling.
+        self.offset = -math.log(config.data.keep_negatives / train.reweighted)
+        self.label_weights = {label.name: label.weight for label in config.data.all_labels}
 
     def forward(self, looked_up: KeyedTensor, batch: Batch) -> tuple[Tensor, StepOutput]:
         settings, pooled, penalty = self.settings, self.in_field_order(looked_up), None
         if self.training:
             strengths = (settings.embedding_penalty or 0, settings.linear_penalty or 0)
-            penalty = Penalty(batch.rarity, *(strength * self.scale for strength in strengths))
+            penalty = Penalty(batch.rarity, *(s * self.penalty_scale for s in strengths))
         if settings.clip_norm and pooled.requires_grad:
             limit = settings.clip_norm * self.scale
             pooled.register_hook(lambda grad: grad.renorm(2, 0, limit))
@@ -58,15 +65,19 @@ class Objective(nn.Module):
                 pooled, batch.dense, batch.sequence_lengths, batch.real, penalty
             )
         _check_logits(logits, batch.labels)
+        as_logged = self.network.outcomes(logits, batch.positions)
         losses = [
-            nn.functional.binary_cross_entropy_with_logits(
-                logits[name].float() + self.offsets[name], labels, batch.weights, reduction="sum"
+            self.label_weights[name]
+            * summed_loss(
+                link, as_logged[name] + self.offset, batch.labels[name], batch.weights[name]
             )
-            for name, labels in batch.labels.items()
+            for name, link in self.network.links.items()
         ]
         loss = sum(losses[1:], losses[0]) / self.mean_weight
-        detached = {name: logits[name].detach() for name in batch.labels}
-        return loss * self.scale + cost, StepOutput(detached, loss.detach(), batch)
+        if self.training:
+            return loss * self.scale + cost, StepOutput({}, {}, loss.detach(), batch)
+        served = self.network.outcomes(logits, torch.zeros_like(batch.positions))
+        return loss, StepOutput(served, as_logged, loss, batch)
 
 
 def _check_logits(logits: dict[str, Tensor], labels: dict[str, Tensor]) -> None:

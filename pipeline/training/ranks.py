@@ -68,6 +68,13 @@ class Ranks:
             dist.all_gather_object(gathered, value, group=self._control)
         return gathered
 
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """For values too large to copy to every rank. The other ranks get an empty list."""
+        gathered: list[Any] = [value] * self.count * self.first
+        if self.count > 1:
+            dist.gather_object(value, gathered or None, dst=0, group=self._control)
+        return gathered
+
     def from_first(self, compute: Callable[[], Value]) -> Value:
         """Computes on the first rank, for as long as it takes. All get its result or failure."""
         outcome: list[Any] = [None]

@@ -3,26 +3,22 @@
 from collections.abc import Iterator
 from contextlib import closing
 from functools import reduce
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from clickrank.pipeline import progress
+from clickrank.pipeline.config.metrics import LOSS, Metric
 from clickrank.pipeline.errors import NotFinite
-from clickrank.pipeline.evaluation.metrics import ScoreHistogram
+from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.evaluation.groups import GroupedRows, group_means
+from clickrank.pipeline.evaluation.totals import ScoredRows, joint_loss, totals_for
 from clickrank.pipeline.loading.reader import Reader
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training.dataloader import DataLoader
 from clickrank.pipeline.training.model import ShardedModel
-
-
-class ScoredRows(NamedTuple):
-    """One label's logits for some rows, with the true labels and the rows' weights."""
-
-    logits: np.ndarray
-    labels: np.ndarray
-    weights: np.ndarray
 
 
 def scored(
@@ -38,25 +34,57 @@ def scored(
             with torch.no_grad():
                 output = model.step(batches)
             batch, by_label = output.batch, {}
-            for name, logits in output.logits.items():
-                tensors = torch.stack([logits.float(), batch.labels[name], batch.weights])
-                by_label[name] = ScoredRows(*tensors[:, : batch.rows].cpu().numpy())
-                if not np.isfinite(by_label[name].logits).all():
+            for name, served in output.served.items():
+                parts = [served, output.as_logged[name], batch.labels[name], batch.weights[name]]
+                arrays = torch.stack(parts)[:, : batch.rows].cpu().numpy()
+                if not np.isfinite(arrays[:2]).all():
                     raise NotFinite("A score")
+                rows = ScoredRows(*arrays)
+                by_label[name] = (
+                    rows if model.layout.positions else rows._replace(as_logged=rows.logits)
+                )
             yield by_label
             update(step + 1)
 
 
-def validate(
-    model: ShardedModel, dataloader: DataLoader, split: Split
-) -> dict[str, ScoreHistogram]:
-    """Each label's scores over the whole split. Every rank gets the same result."""
-    mine = {name: ScoreHistogram() for name in model.layout.labels}
-    reader = dataloader.in_order(split)
-    for by_label in scored(model, dataloader, reader, "Validating", exact=False):
+def validate(model: ShardedModel, dataloader: DataLoader, split: Split) -> dict[str, float | None]:
+    """The metrics that training watches, by their paths, over the whole split and on every rank."""
+    config, links, ranks = model.config, model.layout.links, model.ranks
+    main, watched = model.layout.labels[0], config.watched
+    ranked = next((metric for metric in watched if metric.facts.within), None)
+    mine, logits = {name: totals_for(link) for name, link in links.items()}, []
+    for by_label in scored(
+        model, dataloader, dataloader.in_order(split), "Validating", exact=False
+    ):
         for name, rows in by_label.items():
-            mine[name].add(*rows)
-    return {
-        name: reduce(ScoreHistogram.merge, model.ranks.gather(histogram.compacted()))
-        for name, histogram in mine.items()
+            mine[name].add(rows)
+        if ranked:
+            logits.append(by_label[config.label_of(ranked)].logits.copy())
+    figures: dict[str, dict[str, Any]] = {
+        name: reduce(lambda a, b: a.merge(b), ranks.gather(totals)).metrics()  # type: ignore[arg-type]
+        for name, totals in mine.items()
     }
+    weights = [label.weight for label in config.data.all_labels]
+    figures[main][LOSS] = joint_loss(figures, links, weights)
+    if ranked:
+        everyones = ranks.gather_on_first(np.concatenate(logits))
+        value = ranks.from_first(lambda: _within_groups(model, split, ranked, everyones))
+        figures[config.label_of(ranked)][ranked.name] = value
+    return {str(metric): figures[config.label_of(metric)][metric.name] for metric in watched}
+
+
+def _within_groups(
+    model: ShardedModel, split: Split, metric: Metric, logits: list[np.ndarray]
+) -> float | None:
+    """A group's rows may have been scored on any rank, so the first rank ranks them all."""
+    config, grouped, label = model.config, GroupedRows(split.rows), model.config.label_of(metric)
+    tables = scores.labelled(config, split, range(split.rows))
+    for table, own in scores.in_step(tables, (pa.table({"logit": part}) for part in logits)):
+        served, target = (
+            own["logit"].to_numpy(),
+            scores.target_in(table, model.layout.labels, label),
+        )
+        groups, whole = table[metric.facts.within].to_numpy(), np.zeros((len(table), 1), np.int16)
+        grouped.add(groups, ScoredRows(served, served, *target), slices=whole)
+    means = group_means(grouped, [metric], model.layout.links[label])
+    return means.get((0, 0), {}).get(metric.name)

@@ -21,7 +21,7 @@ from clickrank.pipeline.training.scoring import scored
 
 def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[str, Any] | None:
     """Gives the metrics on the first rank, and None on the others."""
-    layout = build_layout(job.config, job.fitted, job.splits.train.rows)
+    layout = build_layout(job.config, job.fitted, job.splits.train.impressions)
     model = ShardedModel(job.config, layout, job.splits.train, ranks)
     dataloader, checkpointer = (
         DataLoader(job, layout, ranks),
@@ -38,8 +38,7 @@ def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[s
     for name, split in (("valid", job.splits.valid), ("test", job.splits.test)):
         reader = dataloader.in_order(split)
         batches = scored(model, dataloader, reader, f"Scoring {name}", exact=True)
-        logits = ({label: rows.logits for label, rows in batch.items()} for batch in batches)
-        mine = scores.write(job.config, split, reader.lanes()[ranks.rank][1], logits)
+        mine = scores.write(job.config, split, reader.lanes()[ranks.rank][1], batches)
         written[name] = [file for files in ranks.gather(mine) for file in files]
     return summarize(job, best, written, time.perf_counter() - started) if ranks.first else None
 

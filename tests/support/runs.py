@@ -72,12 +72,13 @@ def assert_same_tensors(first, second, tolerance=0.0):
         np.testing.assert_allclose(second[key], values, rtol=0, atol=margin, err_msg=key)
 
 
-def scored_rows(output, split="test"):
+def scored_rows(output, split="test", label=None):
     """Calibrated logits, labels and weights."""
     index = scores.load_index(str(output))
     tables = scores.read(str(output), index.splits[split].files)
-    columns = zip(*(scores.arrays(table, index.main_calibration) for table in tables), strict=True)
-    return tuple(map(np.concatenate, columns))
+    parts = (index.rows(table, label or index.labels[0]) for table in tables)
+    logits, _, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+    return logits, labels, weights
 
 
 def put(folder, files):

@@ -1,0 +1,191 @@
+"""Computes the columns of `data.derive`, and which rows `data.where` keeps."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Self
+
+import numpy as np
+import polars as pl
+from pydantic import BaseModel
+
+from clickrank.pipeline.encoding import ids, lists, numbers, times
+from clickrank.pipeline.encoding.context import ParseContext
+from clickrank.pipeline.encoding.sql import (
+    DTYPES,
+    BadExpression,
+    Compiled,
+    Reading,
+    compile_sql,
+    first_line,
+)
+from clickrank.pipeline.errors import UserError, excerpt
+from clickrank.pipeline.sources import mixed
+
+MOST_FAILING_ROWS = 100
+"""Finding a row that an expression fails on takes a search, so only this many are looked for."""
+
+
+class Expression(BaseModel):
+    """One SQL expression of the config, as the encoder stores it."""
+
+    key: str
+    """Its key in the config, for messages."""
+    sql: str
+    used_as: Reading
+    in_log: bool = False
+    """Whether the training log has a column of the same name, which this one replaces."""
+
+    @property
+    def compiled(self) -> Compiled:
+        try:
+            return compile_sql(self.sql, self.used_as)
+        except BadExpression as error:
+            raise UserError(f"{self.key}: {excerpt(self.sql)} {error}.") from None
+
+    @property
+    def reads(self) -> dict[str, Reading]:
+        return dict(self.compiled.inputs.values())
+
+    def compute(self, frame: pl.DataFrame, context: ParseContext) -> pl.Series:
+        """Gives a value for each row. One that cannot be computed is reported, and is null."""
+        expression, inputs, dtype = self.compiled
+        if expression.meta.is_column():
+            return frame[next(iter(self.reads))]
+        typed = {alias: _read(frame[name], how, context) for alias, (name, how) in inputs.items()}
+        pending, done, failed = [pl.DataFrame(typed or None, height=len(frame))], [], 0
+        while pending:
+            rows = pending.pop()
+            try:
+                done.append(rows.with_columns(result=expression)["result"])
+            except pl.exceptions.PolarsError as error:
+                if len(rows) > 1:
+                    pending += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+                    continue
+                reason = f"{self.key} cannot be computed: {first_line(error)}"
+                if (failed := failed + 1) > MOST_FAILING_ROWS:
+                    raise UserError(f"{reason}. That is so in over {failed - 1} rows.") from None
+                context.problems.setdefault(sum(map(len, done)), reason)
+                done.append(pl.Series("result", dtype=dtype).clear(len(rows)))
+        values = pl.concat(done)
+        if values.dtype.is_float():
+            return values.set(~values.is_finite().fill_null(True), None)
+        return values.dt.total_seconds(fractional=True) if values.dtype == pl.Duration else values
+
+
+class Derivation(BaseModel):
+    """The derived columns, in the config's order, so that each may use those before it.
+
+    It is part of the encoder, which is how training and scoring come to compute the same columns.
+    Only those that something reads are computed, so scoring needs no input of a derived label.
+    """
+
+    columns: dict[str, Expression] = {}
+    where: Expression | None = None
+    as_sent: bool = False
+    """Whether a row may bring a derived column itself, as it may at scoring."""
+
+    @classmethod
+    def of(cls, derive: Mapping[str, str], where: str | None, uses: Mapping[str, Reading]) -> Self:
+        """Checks the expressions. `uses` says how the labels and features read their columns."""
+        test = Expression(key="data.where", sql=where, used_as="truth") if where else None
+        if test and test.compiled.dtype != pl.Boolean:
+            raise UserError(f"data.where: {excerpt(where)} must be true or false in each row.")
+        uses, columns = {**(test.reads if test else {}), **uses}, {}
+        for name, sql in reversed(list(derive.items())):
+            found = Expression(key=f"data.derive.{name}", sql=sql, used_as=uses.get(name, "text"))
+            if later := next((other for other in found.reads if other in columns), None):
+                raise UserError(f"data.derive.{name} uses {later!r}, so it must come after that.")
+            found.in_log, uses, columns[name] = name in found.reads, found.reads | uses, found
+        return cls(columns=dict(reversed(columns.items())), where=test)
+
+    def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Returns the derived columns that `names` depend on, in order, and the raw ones."""
+        raw = dict.fromkeys([*names, *(self.where.reads if self.where else ())])
+        derived: list[str] = []
+        for name, expression in reversed(self.columns.items()):
+            if name in raw:
+                del raw[name]
+                raw |= dict.fromkeys(expression.reads)
+                derived.insert(0, name)
+        return derived, list(raw)
+
+    def may_be_sent(self, name: str) -> bool:
+        """A column that replaces one of the log's cannot be told from it, so is always computed."""
+        return self.as_sent and not self.columns[name].in_log
+
+    def lacking(self, names: Iterable[str], absent: Collection[str]) -> set[str]:
+        """Those of the `absent` columns without which `names` cannot be had."""
+        needed = set(names)
+        for name, expression in reversed(self.columns.items()):
+            if name in needed and (name in absent or not self.may_be_sent(name)):
+                needed = (needed - {name}) | set(expression.reads)
+        return needed & set(absent)
+
+    def apply(
+        self, frame: pl.DataFrame, names: Iterable[str], context: ParseContext
+    ) -> pl.DataFrame:
+        """Adds the derived columns that `names` need."""
+        for name in self.needed(names)[0]:
+            sent = frame.get_column(name, default=None) if self.may_be_sent(name) else None
+            if sent is None or sent.null_count() == len(sent):
+                frame = frame.with_columns(self.columns[name].compute(frame, context).alias(name))
+            elif sent.null_count():
+                unsent = sent.is_null().arg_true().to_list()
+                cells, own = mixed.to_values(sent), context.scratch()
+                computed = mixed.to_values(self.columns[name].compute(frame[unsent], own))
+                for row, value in zip(unsent, computed, strict=True):
+                    cells[row] = value
+                for row, reason in own.problems.items():
+                    context.problems.setdefault(unsent[row], reason)
+                frame = frame.with_columns(mixed.from_values(name, cells))
+        return frame
+
+    def keeps(self, frame: pl.DataFrame, context: ParseContext) -> np.ndarray:
+        """Marks the rows where `where` is true, and those where it could not be computed."""
+        assert self.where
+        own = context.scratch()
+        frame = self.model_copy(update={"where": None}).apply(frame, self.where.reads, own)
+        truth = _read(self.where.compute(frame, own), "truth", own)
+        kept = truth.fill_null(False).to_numpy(writable=True)
+        kept[list(own.problems)] = True
+        context.problems |= own.problems
+        return kept
+
+
+def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
+    """Reads cells with the parsers that features use, so that a missing one is always null."""
+    if how in ("texts", "numbers"):
+        lengths, items = lists.split(cells, None, context)
+        values = _read(items, "text" if how == "texts" else "number", own := context.scratch())
+        ends = np.cumsum(lengths)
+        for item, reason in own.problems.items():
+            context.problems.setdefault(int(np.searchsorted(ends, item, "right")), reason)
+        return mixed.as_lists(values, lengths)
+    if how == "text":
+        if "list" in mixed.by_type(cells):  # only IS NULL has a use for a list as text
+            return mixed.to_text(cells)
+        return ids.canonical(ids.as_text(cells, context), context).replace("", None)
+    if how == "time":
+        moments = pl.Series(times.parse(cells, context, calendar=True))
+        return moments.replace(times.MISSING, None).cast(DTYPES[how])
+    if how == "ordered":
+        values = _read(cells, "number", own := context.scratch())
+        unread = cells.gather(pl.int_range(len(cells), eager=True).set(values.is_not_null(), None))
+        return (
+            values.fill_null(_read(unread, "time", context).dt.epoch("us"))
+            if own.problems
+            else values
+        )
+    values = pl.Series(numbers.parse(cells, context), nan_to_null=True)
+    large = (values.abs() >= mixed.EXACT_FLOATS).fill_null(False)
+    if how == "truth":
+        return values != 0
+    if how == "integer":
+        whole = values.cast(pl.Int64, strict=False)
+        if large.any():
+            exact = _read(cells, "text", context).cast(pl.Int64, strict=False)
+            context.report(cells, large & exact.is_null(), "does not fit in a BIGINT")
+            whole = exact.zip_with(large, whole)
+        return whole
+    reason = "is too large to compute with exactly; write CAST(... AS BIGINT) around the column"
+    context.report(cells, large & values.is_finite(), reason)
+    return values
