@@ -184,7 +184,7 @@ def compare(
     metric: Annotated[
         str | None,
         typer.Option(
-            help="Any metric, to decide. By default request_auc, or without requests auc."
+            help="Decides the verdict. The default is a ranking metric if requests are known."
         ),
     ] = None,
     split: Annotated[Literal["valid", "test"] | None, typer.Option()] = None,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, model_validator
 from pydantic import Field as Constraint
 
-from clickrank.models.links import Link
+from clickrank.models.links import Link, links_for
 
 PAIRS = "(pairs)"
 """The name of POLY2's field and table."""
@@ -138,7 +138,7 @@ class Layout(BaseModel):
 
     @model_validator(mode="after")
     def _links_each_label(self) -> Self:
-        self.links = {name: self.links.get(name, Link()) for name in self.labels}
+        self.links = links_for(self.labels, self.links)
         return self
 
     @property

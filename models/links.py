@@ -1,5 +1,6 @@
 """How a label's logit stands for its prediction. It needs no torch."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -38,3 +39,8 @@ class Link(BaseModel):
         if self.function == "log":
             return self.mean * np.exp(logits.astype(float).clip(max=80))
         return self.mean + self.deviation * logits.astype(float)
+
+
+def links_for(labels: Iterable[str], given: dict[str, Link]) -> dict[str, Link]:
+    """A link for each label, in order. One that has none is binary, as all were in format 1."""
+    return {name: given.get(name, Link()) for name in labels}

@@ -167,6 +167,8 @@ def _for_scoring(config: Config, trained: Trained) -> Config:
         if free[key] is None:  # they may have been named on the command line
             del free[key]
     # Nothing is monitored in scoring, and the monitor may need a group that is no longer named.
+    cutoff = trained.config.monitored.cutoff
+    free["evaluation.cutoffs"] = [*config.evaluation.cutoffs, *filter(None, [cutoff])]
     return changed(trained.config, free | {"train.monitor": None})
 
 
@@ -180,6 +182,9 @@ def for_evaluation(config: Config) -> Job:
     as_split = data.model_copy(update=trained.config.data.model_dump(include={"valid", "test"}))
     shares = held_out_shares(as_split, rows=1)
     split_off = any(share and not getattr(data, name) for name, share in shares.items())
+    requests = [c.evaluation.groups.get("request") for c in (trained.config, config)]
+    if split_off and data.split.by == "request" and requests[0] != requests[1]:
+        raise UserError(f"evaluation.request must stay {requests[0]}, since it split the rows.")
     earlier = EarlierRun(
         with_synonyms(trained.encoder, fitted, slots_uri(folder, fitted.key)),
         workspace.trained_on(config.output),

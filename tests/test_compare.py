@@ -65,7 +65,8 @@ def test_equal_models_get_a_winner_one_time_in_twenty(names, options):
     for name in names:
         rate = np.mean([result[name].winner(0.95) != 0 for result in results])
         print(f"{name}, {options}: {rate:.1%}")
-        assert 0.03 < rate < 0.07
+        # Absolute values make the calibration error's interval too wide, which is the safe side.
+        assert (0 if name == "calibration_error" else 0.03) < rate < 0.07
 
 
 def test_a_worse_model_loses():

@@ -36,6 +36,8 @@ TYPED = pl.DataFrame(
         "until": [datetime(2024, 5, 2), datetime(2024, 5, 3), None],
         "shown": [[7, 8], [1], []],
         "user.age": [20, 30, 40],
+        "share": pl.Series([0.7, 0.1, 0.9], dtype=pl.Float32),
+        "epoch": [1714604500, 1714604500, None],
     }
 )
 AS_TEXT = pl.DataFrame([mixed.to_text(column).alias(column.name) for column in TYPED])
@@ -46,6 +48,9 @@ EXPECTED = {
     "n / 2": [3.5, 0, 1],
     "n / n > 0.5": [True, None, True],
     "ln(n)": [np.log(7), None, np.log(2)],
+    "ln(n - 2) > 1 OR sqrt(n - 1) > 9 OR 1 % n > 9": [True, None, False],
+    "share >= 0.7": [True, False, True],
+    "at > epoch": [False, True, None],
     "n % 2 = 1 AND flag": [True, False, False],
     "NOT flag": [False, True, None],
     "n & 2": [2, 0, 2],
@@ -89,7 +94,8 @@ def computed(sql, frame, **written):
 
 @pytest.mark.parametrize("sql", EXPECTED)
 def test_typed_cells_text_and_dicts_give_one_result_in_any_batch(sql):
-    from_dicts = dicts.to_frame(TYPED.to_dicts(), {name: (name,) for name in TYPED.columns})
+    rows = [row | {"share": np.float32(row["share"])} for row in TYPED.to_dicts()]
+    from_dicts = dicts.to_frame(rows, {name: (name,) for name in TYPED.columns})
     for frame in (TYPED, AS_TEXT, from_dicts):
         assert computed(sql, frame) == (EXPECTED[sql], {})
         assert [computed(sql, frame[row])[0][0] for row in range(3)] == EXPECTED[sql]
@@ -164,11 +170,23 @@ def test_where_leaves_rows_out_before_their_cells_are_judged(tmp_path, capsys):
     log = make_log(600)
     junk = pl.when(pl.col("country") == "de").then(pl.lit("junk")).otherwise("price")
     log.with_columns(price=junk).write_csv(tmp_path / "log.csv")
-    settings = {"data__derive": {"old": "age >= 30"}, "data__where": "country <> 'de' AND old"}
+    derive = {"old": "age >= 30", "price": "CAST(trim(price) AS DOUBLE)"}
+    settings = {"data__derive": derive, "data__where": "country <> 'de' AND old"}
     rows = prepared(small(tmp_path / "log.csv", tmp_path / "out", **settings))
     kept = log.filter(pl.col("country") != "de", pl.col("age") >= 30)
     assert rows["number_age"].to_list() == kept["age"].to_list() and "kept" not in rows.columns
     assert f"data.where left out {600 - len(kept)} more" in capsys.readouterr().err
+
+
+def test_data_missing_applies_to_cells_and_not_to_what_is_computed_from_them(tmp_path):
+    pl.DataFrame({"clicked": [0, 1], "a": [3, -1], "b": 4}).write_csv(tmp_path / "log.csv")
+    settings = {"data__derive": {"gap": "a - b", "twice": "2 * gap", "same": "a"}}
+    settings |= {"data__missing": ["-1"], "features": {"dense": ["gap", "twice", "same"]}}
+    rows = prepared(small(tmp_path / "log.csv", tmp_path / "out", **settings)).fill_nan(None)
+    assert rows.select("number_gap", "number_twice", "number_same").rows() == [
+        (-1, -2, 3),
+        (None,) * 3,
+    ]
 
 
 @pytest.mark.parametrize(

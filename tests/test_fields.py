@@ -214,7 +214,7 @@ def test_quantile_buckets_are_even_and_keep_a_common_value_apart(tmp_path):
     }
     even, zeros = fitted_on(tmp_path, rows, probe, {"dense": dense})[1].ids.reshape(2, -1)
     assert sorted(Counter(even).values()) == [250] * 4
-    assert sorted(Counter(zeros).values()) == [100, 900]
+    assert sorted(Counter(zeros).values()) == [33, 33, 34, 900]
 
 
 def times_in(split):

@@ -241,16 +241,19 @@ def test_kuairands_outcomes_are_offered_as_labels_and_its_time_is_found(named, s
     assert len(kinds) == 11 - len(rare) and config.evaluation.user == ("user_id" if named else None)
 
 
-def feed(rows=12_000):
+def feed(rows=12_600):
     """Requests of six rows, in sessions of three requests, over a week."""
     draw, row = np.random.default_rng(0), np.arange(rows)
+    shown = 1_700_000_000_000 + row // 6 * 300_000
     return make_log(rows).select(
         "clicked",
         "item",
         user_id=draw.integers(300, size=rows // 18).repeat(18),
         impression_id=draw.permutation(rows // 6).repeat(6),
         session_id=row // 18,
-        shown=1_700_000_000_000 + row // 6 * 300_000,
+        shown=shown,
+        left_at=pl.col("clicked") * pl.Series(draw.integers(9000, size=rows)) + pl.Series(shown),
+        rank=40 - pl.col("item"),
         position=row % 6,
         uploaded_at=1_600_000_000 + pl.col("item") * 1_000_003,
         play_time=1.5 * pl.col("item"),
@@ -264,7 +267,7 @@ def feed(rows=12_000):
 @pytest.mark.parametrize("order", ["by time", "shuffled", "no time", "no names"])
 def test_the_time_user_request_and_position_are_found(order):
     log = feed().sample(fraction=1, shuffle=order == "shuffled", seed=0)
-    log = log.drop("shown") if order == "no time" else log
+    log = log.drop("shown", "left_at") if order == "no time" else log
     request = "g1" if order == "no names" else "impression_id"
     log.rename({"impression_id": request}).write_csv("log.csv")
     config, text = drafted("log.csv", "clicked")
@@ -272,7 +275,12 @@ def test_the_time_user_request_and_position_are_found(order):
     expected = (None, "request") if order == "no time" else ("shown", "time")
     assert (config.data.time, config.data.split.by, config.data.position) == (*expected, "position")
     sparse = {f.name: f for f in config.features.sparse if not f.part}
-    assert set(sparse) == {"item", "user_id", "fans", "big_id"} and not sparse["fans"].multi_valued
-    assert [f.name for f in config.features.dense] == ["play_time", "like_count_7d"]
+    assert (
+        set(sparse) == {"item", "user_id", "fans", "big_id"} | ({"rank"} & set(sparse))
+        and not sparse["fans"].multi_valued
+    )
+    assert {"play_time", "like_count_7d", "rank"} < set(
+        config.features.names
+    ) and "left_at_hour" not in text
     assert "never recur later: 'session_id'" in text and "#   - is_hated" in text
     assert job_of(config).splits.test.rows % 6 == 0

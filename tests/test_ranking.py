@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -21,6 +22,7 @@ from clickrank.pipeline.daily.loop import run_days
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation.groups import GroupedRows, group_means
 from clickrank.pipeline.evaluation.totals import ScoredRows
+from clickrank.pipeline.job import for_evaluation
 from clickrank.pipeline.training.export import export
 from tests.support.data import job_of
 from tests.support.labels import within_requests
@@ -45,6 +47,18 @@ def test_ranking_metrics_with_ties_and_weights_equal_plain_loops(rows, cutoff, b
         grouped, list(map(Metric, expected)), Link(function="logit" if binary else "log")
     )
     assert dict.fromkeys(expected) | found.get((0, 0), {}) == pytest.approx(expected)
+
+
+def test_tiny_weights_rank_as_no_weights_do():
+    draw, found = np.random.default_rng(0), []
+    scores, labels = draw.normal(size=600).round(1), 1.0 * (draw.random(600) < 0.2)
+    for weight in (1, 1 / 128):
+        rows = ScoredRows(scores, scores, labels, np.full(600, weight))
+        (grouped := GroupedRows(600)).add(
+            np.arange(600) // 20, rows, slices=np.zeros((600, 1), "i2")
+        )
+        found.append(group_means(grouped, [Metric("ndcg@10"), Metric("mrr")], Link())[0, 0])
+    assert found[0] == pytest.approx(found[1])
 
 
 def requests(count, seed=0):
@@ -131,6 +145,8 @@ def test_any_metric_can_stop_training(count, log, ranks, tmp_path):
     assert at.since_best == 2 and metrics["train"]["best_step"] == at.best.step
     assert metrics["valid"]["mrr"] == pytest.approx(max(v.metrics["mrr"] for v in at.validations))
     config.evaluation.request = "user"
+    with pytest.raises(UserError, match=r"evaluation\.request must stay"):
+        for_evaluation(config)
     with pytest.raises(UserError, match=r"mrr within \['request'\] -> mrr within \['user'\]"):
         train(config)
 
@@ -232,6 +248,26 @@ def test_a_model_that_one_column_makes_too_good_is_said(leak, tmp_path, capsys):
         features["sparse"].append({"name": leak, "separator": "|" if "items" in leak else None})
     for place in shown_by_run(rows, tmp_path, capsys, features=features, train__epochs=4):
         assert f"suspiciously good: {leak} alone" in place if leak else "Warning" not in place
+
+
+def test_a_leaked_number_and_a_label_that_was_never_evaluated_are_said(tmp_path):
+    rows = make_log(6000).with_columns(
+        paid=pl.col("age") * 3, old=pl.when(pl.int_range(6000) < 3000).then("clicked")
+    )
+    rows.write_csv(tmp_path / "log.csv")
+    settings = {"data__labels": ["clicked", {"name": "paid", "kind": "number"}, "old"]}
+    settings |= {"data__time": "time", "data__split": {"by": "time"}, "train__epochs": 4}
+    unevaluated, leaked = train(small(tmp_path / "log.csv", tmp_path / "out", **settings))[
+        "warnings"
+    ]
+    assert "has the label old" in unevaluated and "paid is suspiciously good: age alone" in leaked
+
+
+def test_an_aggregated_day_is_judged_by_its_impressions():
+    figures = {"y": {"rows": 100, "logloss": 0.1, "normalized_entropy": 1.05}}
+    for impressions, reasons in ((100, 0), (10**6, 1)):
+        held_out = SimpleNamespace(rows=100, impressions=impressions)
+        assert len(list(gate.no_better_than_constant(figures, held_out))) == reasons
 
 
 def test_slices_of_dates_and_numbers_come_in_their_own_order(tmp_path):

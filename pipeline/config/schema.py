@@ -218,7 +218,8 @@ class Config(Settings):
         """The metric that picks the best of several runs.
 
         A ranking metric is too noisy to choose among one run's checkpoints by default. Among
-        models it must decide, since a better logloss may come from what no request can use.
+        models it must decide. A feature that is the same for all of a request's candidates improves
+        logloss, but cannot improve their order.
         """
         if self.evaluation.request and not self.train.monitor:
             return ranking_metric(self.data.all_labels[0].kind)

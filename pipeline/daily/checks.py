@@ -150,7 +150,8 @@ def objections(day: Profile, baseline: list[Profile], limits: DailySettings) -> 
     for name, mean in _means(day).items():
         if found := _shift(mean, [_means(other)[name] for other in baseline], limits):
             style = ".2%" if day.clicks is not None else ",.4g"
-            yield f"its {name} is {mean.mean:{style}}, against a recent {found.mean:{style}}"
+            now = "missing" if mean.mean is None else format(mean.mean, style)
+            yield f"its {name} is {now}, against a recent {found.mean:{style}}"
     for name, feature in day.features.items():
         others = [other.features[name] for other in baseline]
         rows = min(day.sampled_rows, *(other.sampled_rows for other in baseline))
@@ -173,7 +174,9 @@ def _shift(day: LabelMean, others: list[LabelMean], limits: DailySettings) -> La
     """Returns the nearest baseline day's mean, if this one is too far outside their range."""
     known = {other.level: other for other in others if other.level is not None}
     if day.level is None or not known:
-        return None
+        # A label has gone empty, or to 0, if on no baseline day could chance have made it so.
+        steady = all(other.mean and STANDARD_ERRORS * other.error < 1 for other in others)
+        return others[-1] if steady and not day.mean else None
     nearest = known[min(known, key=lambda level: abs(level - (day.level or 0)))]
     allowed = math.log(limits.max_click_odds_ratio)
     allowed += STANDARD_ERRORS * math.hypot(day.error, nearest.error)

@@ -31,10 +31,11 @@ chi-squared variable. These are the 95th and the 99.9th percentile of that.
 """
 
 
-def no_better_than_constant(figures: dict[str, dict[str, Any]]) -> Iterator[str]:
+def no_better_than_constant(figures: dict[str, dict[str, Any]], held_out: Split) -> Iterator[str]:
     """`figures` has each label's metrics on the held-out rows, the main label's first."""
     for place, (label, found) in enumerate(figures.items()):
-        if (constant_lead(found) or 0) * found["rows"] > CHANCE_LEADS[place > 0]:
+        impressions = found["rows"] * held_out.impressions / held_out.rows
+        if (constant_lead(found) or 0) * impressions > CHANCE_LEADS[place > 0]:
             sentence = worse_than_constant(label, "held-out", found)
             yield sentence[0].lower() + sentence[1:]
 

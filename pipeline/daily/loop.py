@@ -100,7 +100,11 @@ def _take(
             for warning in metrics["warnings"]:
                 progress.say(f"Warning: {warning}")
             reasons = (
-                [] if forced else list(gate.no_better_than_constant(metrics["valid"]["labels"]))
+                []
+                if forced
+                else list(
+                    gate.no_better_than_constant(metrics["valid"]["labels"], job.splits.valid)
+                )
             )
             if current and not forced:
                 reasons += gate.objections(job.config, current, job.splits.valid)

@@ -17,6 +17,8 @@ FEWEST_TIMES = 5
 """A log needs this many distinct times to be split by them."""
 MOST_POSITION = 10_000
 REQUEST_OR_SESSION = f"{names.REQUEST}|{names.SESSION}"
+ABOUT_THE_SAME = 48 * HOUR
+"""A date in another zone is this close to the time that it is of."""
 REQUEST_LASTS = HOUR // 60
 
 
@@ -38,10 +40,9 @@ def find_context(found: Draft, roles: dict[str, Role]) -> dict[str, Role]:
     for name in [request] if request else ():
         del roles[name]
     _offer_outcomes(found, roles)
-    for name, role in list(roles.items()):
-        if _is_position(name, role) and "position" not in found.data:
-            found.data["position"] = name
-            del roles[name]
+    if position := _position(roles):
+        found.data["position"] = position
+        del roles[position]
     found.data |= {"time": time} if time else {}
     found.data["split"] = {"by": "time" if time else "request" if request else "fraction"}
     for name, role in list(roles.items()):
@@ -79,8 +80,21 @@ def _event_time(roles: dict[str, Role]) -> str | None:
             in_order, distinct = evidence.is_sorted(role.values), len(np.unique(role.values))
             whole = distinct >= FEWEST_TIMES and (role.values != times.MISSING).all()
             if whole and (in_order or not evidence.is_attribute(role.codes, _lasting_ids(roles))):
-                ranked.append((in_order, distinct, name))
-    return max(ranked)[-1] if ranked else None
+                ranked.append((in_order, distinct, name, role.values))
+    # Of two fine times that are close together, the later one is of something that followed.
+    first = [
+        (in_order, distinct, name)
+        for in_order, distinct, name, own in ranked
+        if not any(
+            2 * count >= distinct and _soon_after(own, other) for _, count, _, other in ranked
+        )
+    ]
+    return max(first)[-1] if first else None
+
+
+def _soon_after(later: np.ndarray, earlier: np.ndarray) -> bool:
+    gaps = later - earlier
+    return bool(gaps.min() >= 0 and 0 < gaps.max() < ABOUT_THE_SAME)
 
 
 def _request(roles: dict[str, Role], moments: np.ndarray | None, fleeting: list[str]) -> str | None:
@@ -119,13 +133,17 @@ def _offer_outcomes(found: Draft, roles: dict[str, Role]) -> None:
                 )
 
 
-def _is_position(name: str, role: Role) -> bool:
-    if not names.is_named(name, names.POSITION) or role.kind not in ("id", "number"):
-        return False
-    numbers = None if role.cells is None else role.cells.numbers
-    return numbers is not None and bool(
-        np.nanmin(numbers) >= 0 and np.nanmax(numbers) < MOST_POSITION
-    )
+def _position(roles: dict[str, Role]) -> str | None:
+    """The place where a row was shown. One that an item fixes, such as its sales rank, is not."""
+    ranked = []
+    for name, role in roles.items():
+        numbers = role.cells.numbers if role.cells and role.kind in ("id", "number") else None
+        if numbers is not None and names.is_named(name, names.POSITION):
+            small = np.nanmin(numbers) >= 0 and np.nanmax(numbers) < MOST_POSITION
+            others = _lasting_ids({key: other for key, other in roles.items() if key != name})
+            if small and not evidence.is_attribute(role.codes, others):
+                ranked.append(("position" in names.words(name), name))
+    return max(ranked)[-1] if ranked else None
 
 
 def _time_features(
@@ -137,10 +155,12 @@ def _time_features(
     if (
         not splits
         and shown_at is not None
-        and np.abs(moments[known] - shown_at[known]).max() < 48 * HOUR
+        and np.abs(moments[known] - shown_at[known]).max() < ABOUT_THE_SAME
     ):
         found.leave_out(name, f"about the same time as {found.data['time']}")
         return
+    if shown_at is None and not known.all():
+        found.split_hint = f"; to split by {name!r}, drop the rows that lack it with data.where"
     hours = moments[known] // HOUR
     parts = [
         p for p, codes in {"hour": hours % 24, "weekday": hours // 24}.items() if np.ptp(codes)

@@ -30,6 +30,7 @@ class Draft:
     sparse: list[Any] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)
     """The columns that did not become features, grouped by the reason."""
+    split_hint: str = ""
     evaluation: dict[str, str] = field(default_factory=dict)
     offered: list[Any] = field(default_factory=list)
     """Entries of `data.labels` for the outcomes that were left out. They are only a comment."""
@@ -49,7 +50,7 @@ class Draft:
         ]
         lines += [f"output: {_flow(self.output)}", "data:"]
         notes = {
-            "split": SPLIT_NOTES[self.data["split"]["by"]],
+            "split": SPLIT_NOTES[self.data["split"]["by"]] + self.split_hint,
             "position": "it explains clicks in training, and is not needed to score",
             "columns": "the file has no header",
             "label_values": "the rarer value is taken for the click; swap them if it is not",

@@ -8,10 +8,13 @@ SURE_ROWS = 50
 """If all the rows with some value are clicked, that counts as a leak when it is less likely to
 happen by chance than a fair coin is to land heads this many times running.
 """
-OUTCOMES = [(0.1, 0.75, 3.0), (1.0, 0.95, 10.0)]
-"""An event is taken to follow the click if it is in at most this share of the rows, at least this
-share of those are clicked, and their odds are clearly this many times those of the others. Logs are
-never so clean that every like has its click."""
+OUTCOME_AUC = 0.96
+"""A play time tells clicks this well. A strong feature, such as age for marriage, does not."""
+RARE_SHARE = 0.1
+RARE_OUTCOME, COMMON_OUTCOME = (0.75, 3.0), (0.95, 10.0)
+"""To count as following the click, an event needs this click rate, and this odds ratio against the
+other rows. A common event needs more, since a feature could well have a high rate. Neither needs a
+rate of 1, because no log is so clean that every like has its click."""
 SORTED_CORRELATION = 0.9
 FEWEST_PAIRS = 20
 
@@ -28,13 +31,16 @@ def gives_label_away(cells: leaks.Cells, labels: np.ndarray) -> bool:
 
 
 def follows_click(cells: leaks.Cells, labels: np.ndarray) -> bool:
-    """Whether the rows that have a value in the column, other than 0, are nearly all clicked."""
+    """Whether the rows with a high value, or with any but 0, are nearly all clicked."""
+    if cells.numbers is not None and leaks.can_judge(labels) and cells.auc(labels) >= OUTCOME_AUC:
+        return True
     for mark in cells.marks()[: 1 if cells.numbers is None else 2]:
         counts = np.bincount(2 * mark + labels.astype(int), minlength=4) + 0.5
         ratio = counts[0] * counts[3] / (counts[1] * counts[2])
-        least = ratio * np.exp(-2 * np.sqrt((1 / counts).sum()))
+        surely = ratio * np.exp(-2 * np.sqrt((1 / counts).sum()))
         rate = counts[3] / (counts[2] + counts[3])
-        if any(mark.mean() <= a and rate >= b and least >= c for a, b, c in OUTCOMES):
+        least_rate, least_ratio = RARE_OUTCOME if mark.mean() <= RARE_SHARE else COMMON_OUTCOME
+        if rate >= least_rate and surely >= least_ratio:
             return True
     return False
 

@@ -31,7 +31,8 @@ OUTCOME = (
 """What a user does after an item is shown."""
 BEFOREHAND = (
     r"\b(count|cnt|num|n|total|sum|avg|average|mean|median|rate|ctr|range|hist|history|last|prev"
-    r"|previous|past|prior|days?|d|h|pred|predicted|score|prob|id|ids|type|level)\b"
+    r"|previous|past|prior|days?|d|h|pred|predicted|score|prob|id|ids|type|level"
+    r"|sort|window|size|of|mode|status)\b"
 )
 """With one of these, the name is of a statistic or a prediction, such as `like_count_7d`."""
 

@@ -46,12 +46,26 @@ class ParseContext:
     """Whether to read cells by the rules of stored format 1, for a model trained with them."""
     signs: dict[str, set[Sign]] | None = None
     """If set, it collects each column's evidence of its notation, for `settle` to decide from."""
+    computed: frozenset[str] = frozenset()
+    """The columns that expressions have computed so far."""
     problems: dict[int, str] = field(default_factory=dict)
     """The first problem found in each bad row, by row index."""
 
     def scratch(self, **changes: Any) -> Self:
         """Returns a copy with no problems, so that what it finds is kept apart from this one's."""
         return replace(self, problems={}, **changes)
+
+    def literal(self) -> Self:
+        """Returns a context that ignores `data.missing`, and reports to this one.
+
+        That key is about how a log writes features. Even if it lists 0, a label of 0 is still a
+        label, and a difference of 0 is still a number.
+        """
+        written = self.written.model_copy(update={"missing": []})
+        return replace(self, written=written) if self.written.missing else self
+
+    def for_column(self, name: str) -> Self:
+        return self.literal() if name in self.computed else self
 
     def notation(self, name: str, signs: Callable[[], set[Sign]]) -> Notation:
         """Returns the notation by which to read a column.

@@ -1,6 +1,8 @@
 """Computes the columns of `data.derive`, and which rows `data.where` keeps."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -50,7 +52,10 @@ class Expression(BaseModel):
         expression, inputs, dtype = self.compiled
         if expression.meta.is_column():
             return frame[next(iter(self.reads))]
-        typed = {alias: _read(frame[name], how, context) for alias, (name, how) in inputs.items()}
+        typed = {
+            alias: _read(frame[name], how, context.for_column(name))
+            for alias, (name, how) in inputs.items()
+        }
         pending, done, failed = [pl.DataFrame(typed or None, height=len(frame))], [], 0
         while pending:
             rows = pending.pop()
@@ -108,6 +113,13 @@ class Derivation(BaseModel):
                 derived.insert(0, name)
         return derived, list(raw)
 
+    @property
+    def computed(self) -> frozenset[str]:
+        """The derived columns that are more than another name for a column."""
+        return frozenset(
+            n for n, e in self.columns.items() if not e.compiled.expression.meta.is_column()
+        )
+
     def may_be_sent(self, name: str) -> bool:
         """A column that replaces one of the log's cannot be told from it, so is always computed."""
         return self.as_sent and not self.columns[name].in_log
@@ -124,15 +136,17 @@ class Derivation(BaseModel):
         self, frame: pl.DataFrame, names: Iterable[str], context: ParseContext
     ) -> pl.DataFrame:
         """Adds the derived columns that `names` need."""
-        for name in self.needed(names)[0]:
+        derived, computed = self.needed(names)[0], self.computed
+        for place, name in enumerate(derived):
+            context = replace(context, computed=computed & set(derived[:place]))
             sent = frame.get_column(name, default=None) if self.may_be_sent(name) else None
             if sent is None or sent.null_count() == len(sent):
                 frame = frame.with_columns(self.columns[name].compute(frame, context).alias(name))
             elif sent.null_count():
                 unsent = sent.is_null().arg_true().to_list()
                 cells, own = mixed.to_values(sent), context.scratch()
-                computed = mixed.to_values(self.columns[name].compute(frame[unsent], own))
-                for row, value in zip(unsent, computed, strict=True):
+                values = mixed.to_values(self.columns[name].compute(frame[unsent], own))
+                for row, value in zip(unsent, values, strict=True):
                     cells[row] = value
                 for row, reason in own.problems.items():
                     context.problems.setdefault(unsent[row], reason)
@@ -144,7 +158,8 @@ class Derivation(BaseModel):
         assert self.where
         own = context.scratch()
         frame = self.model_copy(update={"where": None}).apply(frame, self.where.reads, own)
-        truth = _read(self.where.compute(frame, own), "truth", own)
+        own = replace(own, computed=self.computed)
+        truth = _read(self.where.compute(frame, own), "truth", own.literal())
         kept = truth.fill_null(False).to_numpy(writable=True)
         kept[list(own.problems)] = True
         context.problems |= own.problems
@@ -167,15 +182,17 @@ def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
     if how == "time":
         moments = pl.Series(times.parse(cells, context, calendar=True))
         return moments.replace(times.MISSING, None).cast(DTYPES[how])
+    if how == "epoch":
+        moments = pl.Series(times.parse(cells, context.scratch(), calendar=False))
+        return moments.replace(times.MISSING, None).cast(DTYPES[how])
     if how == "ordered":
         values = _read(cells, "number", own := context.scratch())
-        unread = cells.gather(pl.int_range(len(cells), eager=True).set(values.is_not_null(), None))
-        return (
-            values.fill_null(_read(unread, "time", context).dt.epoch("us"))
-            if own.problems
-            else values
-        )
-    values = pl.Series(numbers.parse(cells, context), nan_to_null=True)
+        if own.problems:  # the cells that are not numbers must be times
+            unread = pl.int_range(len(cells), eager=True).set(values.is_not_null(), None)
+            _read(cells.gather(unread), "time", context)
+        return values
+    parsed = (numbers.parse(_widened(part), context) for part in context.scalars(cells, pl.Float64))
+    values = pl.Series(reduce(np.fmax, parsed), nan_to_null=True)
     large = (values.abs() >= mixed.EXACT_FLOATS).fill_null(False)
     if how == "truth":
         return values != 0
@@ -189,3 +206,8 @@ def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
     reason = "is too large to compute with exactly; write CAST(... AS BIGINT) around the column"
     context.report(cells, large & values.is_finite(), reason)
     return values
+
+
+def _widened(cells: pl.Series) -> pl.Series:
+    """A float32 0.7 must equal an expression's 0.7, but a plain cast would leave it just below."""
+    return cells.cast(pl.String).cast(pl.Float64) if cells.dtype == pl.Float32 else cells

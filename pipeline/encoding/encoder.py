@@ -238,18 +238,33 @@ class Encoder(BaseModel):
         return pa.Table.from_arrays(list(arrays.values()), schema=schema), context.problems
 
     def arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
-        if self.derivation.where:
-            kept = self.derivation.keeps(frame, context)
-            arrays = self._arrays(frame, own := context.scratch())
-            # What is wrong with a row that is left out anyway is no reason to stop.
-            context.problems = {r: p for r, p in own.problems.items() if kept[r]} | context.problems
-            return arrays | {KEPT: pa.array(kept)}
-        return self._arrays(frame, context)
+        if not self.derivation.where:
+            return self._arrays(frame, context)
+        # An excluded row is not read any further, so what else is wrong with it does not count. It
+        # keeps its place, with a copy of another row's values.
+        kept = self.derivation.keeps(frame, context)
+        rows, own = np.flatnonzero(kept), context.scratch()
+        arrays = self._arrays(frame[rows] if len(rows) else frame.clear(1), own)
+        for row, reason in own.problems.items() if len(rows) else ():
+            context.problems.setdefault(int(rows[row]), reason)
+        places = (np.cumsum(kept) - 1).clip(0)
+        return {name: array.take(places) for name, array in arrays.items()} | {KEPT: pa.array(kept)}
 
     def _arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
-        if self.derivation.columns:
-            frame = self.derivation.apply(frame, self.sources, context)
         columns = self.columns + self.extras
+        if not self.derivation.columns:
+            return self._parsed(columns, frame, context)
+        frame, computed = (
+            self.derivation.apply(frame, self.sources, context),
+            self.derivation.computed,
+        )
+        logged = self._parsed([c for c in columns if c.source not in computed], frame, context)
+        rest = [column for column in columns if column.source in computed]
+        return logged | self._parsed(rest, frame, context.literal())
+
+    def _parsed(
+        self, columns: list[Column], frame: pl.DataFrame, context: ParseContext
+    ) -> dict[str, pa.Array]:
         arrays: dict[str, pa.Array] = {}
         for kind, parse in (("id", ids.hash_ids), ("number", numbers.parse_many)):
             if alike := [column for column in columns if column.kind == kind]:

@@ -1,7 +1,6 @@
 """Parses numeric features, labels and row weights."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -133,21 +132,12 @@ def _with_decimal_point(text: pl.Series, context: ParseContext) -> pl.Series:
     return read_with(",", ".").zip_with(commas, read_with(".", ","))
 
 
-def _taken_literally(context: ParseContext) -> ParseContext:
-    """Returns a context that ignores `data.missing`, for labels and weights.
-
-    That key is meant for features. Even if it lists 0, a label of 0 is still a label.
-    """
-    written = context.written.model_copy(update={"missing": []})
-    return replace(context, written=written) if context.written.missing else context
-
-
 def parse_labels(cells: pl.Series, context: ParseContext, optional: bool = False) -> np.ndarray:
     """Returns each label as 1, 0 or -1. The caller must check that a file has not both 0 and -1.
 
     An `optional` label may be missing, so it is given as float32, with NaN for that.
     """
-    values = parse(cells, trial := _taken_literally(context).scratch())
+    values = parse(cells, trial := context.literal().scratch())
     valid = (values == 1) | (values == 0) | (values == -1) | (np.isnan(values) & optional)
     valid[list(trial.problems)] = False
     reason = "is not a binary label: use 0/1, -1/1, true/false or yes/no, or data.label_values"
@@ -159,7 +149,7 @@ def match_labels(
     cells: pl.Series, values: tuple[str, str], context: ParseContext, optional: bool = False
 ) -> np.ndarray:
     """Returns 0 for the first of `values` and 1 for the second, comparing cells as ids."""
-    context = _taken_literally(context)
+    context = context.literal()
     text = ids.canonical(ids.as_text(cells, context), context)
     unclicked, clicked = (text == value for value in ids.canonical(pl.Series(values), context))
     neither = (~(unclicked | clicked)).to_numpy()
@@ -171,7 +161,7 @@ def match_labels(
 
 def parse_amounts(cells: pl.Series, context: ParseContext, optional: bool) -> np.ndarray:
     """Parses a label that is a number, with NaN for missing."""
-    values = parse(cells, _taken_literally(context))
+    values = parse(cells, context.literal())
     valid = (np.abs(values) < LARGEST_LABEL) | (np.isnan(values) & optional)
     context.report(cells, ~valid, f"is not a number below {LARGEST_LABEL:g}, as this label must be")
     return np.where(valid, values, 0).astype(np.float32)
@@ -189,7 +179,7 @@ def parse_counts(
 
 
 def parse_weights(cells: pl.Series, context: ParseContext) -> np.ndarray:
-    values = parse(cells, _taken_literally(context))
+    values = parse(cells, context.literal())
     valid = (values >= 0) & (values < LARGEST)
     context.report(cells, ~valid, "is not a weight: use a finite number, zero or more")
     return np.where(valid, values, 0).astype(np.float32)

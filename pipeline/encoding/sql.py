@@ -19,8 +19,14 @@ from clickrank.pipeline.encoding import ids, times
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.sources.mixed import EXACT_FLOATS
 
-Reading = Literal["text", "number", "integer", "truth", "time", "ordered", "texts", "numbers"]
-"""The ways to read a column. `ordered` takes a number or a time, and the last two are lists."""
+Reading = Literal[
+    "text", "number", "integer", "truth", "time", "ordered", "epoch", "texts", "numbers"
+]
+"""The ways to read a column. The last two are lists.
+
+A column that is less or greater than another may hold numbers or times. `ordered` gives the numbers
+and is null at times, and `epoch` gives every cell that can be a time as microseconds.
+"""
 DTYPES: dict[Reading, Any] = {
     "text": pl.String,
     "number": pl.Float64,
@@ -28,6 +34,7 @@ DTYPES: dict[Reading, Any] = {
     "truth": pl.Boolean,
     "time": pl.Datetime("us"),
     "ordered": pl.Float64,
+    "epoch": pl.Float64,
     "texts": pl.List(pl.String),
     "numbers": pl.List(pl.Float64),
 }
@@ -50,6 +57,7 @@ COMPARISONS = {"Eq", "NotEq", "EqValidity", "NotEqValidity"}
 ORDERINGS = {"Lt", "LtEq", "Gt", "GtEq"}
 CHOICES = {"Coalesce", "FillNull", "MaxHorizontal", "MinHorizontal"}
 """The functions that return one of their arguments."""
+PARTIAL_FUNCTIONS = {"Log", "Log1p", "Pow", "Trigonometry", "Rem"}
 DATE_LIKE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?"
 
 Node = Any
@@ -196,7 +204,10 @@ class _Typer:
         alone = _expression({"Function": call | {"input": nulls}})
         if "IsIn" not in path and not alone.meta.is_row_separable():
             raise BadExpression(OTHER_ROWS)
-        return {"Function": call | {"input": inputs}}
+        node = {"Function": call | {"input": inputs}}
+        # NaN would count as larger than any number, so a result such as ln(-1) becomes null.
+        partial = PARTIAL_FUNCTIONS & set(path) and self.dtype(node).is_float()
+        return _node(_expression(node).fill_nan(None)) if partial else node
 
     def _cast_input(self, cast: Node) -> Node:
         dtype = self.dtype({"Cast": cast | {"expr": _node(pl.lit(None))}})
@@ -234,7 +245,14 @@ class _Typer:
                 _node(pl.lit(_as_cells(texts)[0])) if (texts := _texts(side)) else side
                 for side in sides
             ]
-        return self._alike(sides, otherwise)
+        if otherwise != "ordered" or not all(map(_is_open, sides)):
+            return self._alike(sides, "number" if otherwise == "ordered" else otherwise)
+        numbers = [_expression(self.typed(side, "ordered")) for side in sides]
+        both = pl.when(pl.all_horizontal(number.is_not_null() for number in numbers))
+        return [
+            _node(both.then(number).otherwise(_expression(self.typed(side, "epoch"))))
+            for number, side in zip(numbers, sides, strict=True)
+        ]
 
     def _among(self, item: Node, items: Node) -> list[Node]:
         """Types the two sides of `item IN items`."""
@@ -270,7 +288,7 @@ class _Typer:
             case ["Sql", "Binary", "Eq" | "NotEq"]:
                 return self._compared(inputs, "text")
             case ["Sql", "Binary", "Div"]:
-                # Dividing by zero gives null, as NaN would count as larger than any number.
+                # Dividing by zero gives null.
                 above, below = (self.typed(node, "number") for node in inputs)
                 return [above, _node(_expression(below).replace(0, None))]
             case ["StringExpr", "Slice" | "Head" | "Tail", *_]:

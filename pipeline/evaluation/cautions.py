@@ -15,8 +15,8 @@ from clickrank.pipeline.preprocessing.fields import Fields
 from clickrank.pipeline.preprocessing.split import Split
 
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 1_000_000
-GOOD_AUC = 0.8
-"""Below this, no model is too good, and no column explains one that is."""
+GOOD_AUC, GOOD_R2 = 0.8, 0.5
+"""Below these, no model is too good, and no column explains one that is."""
 DOMINANT_AUC, DOMINANT_ERROR_RATIO = 0.9, 3.0
 """A column is suspect at this AUC alone, if all the others together misorder this many times as
 many pairs. A column that is only strong, as age is for marriage, has others that agree."""
@@ -25,7 +25,7 @@ SURE_RATE = 0.98
 
 
 def constant_lead(figures: dict[str, Any]) -> float | None:
-    """The best constant's lead over the model, in log-likelihood a row. It may be negative."""
+    """The best constant's lead over the model, in mean log-likelihood. It may be negative."""
     if (entropy := figures.get("normalized_entropy")) is not None:
         return figures["logloss"] * (1 - 1 / entropy) if entropy else -np.inf
     return None if figures.get("r2") is None else -figures["r2"] / 2
@@ -45,12 +45,19 @@ def cautions(
 ) -> Iterator[str]:
     """Yields a sentence for each finding. `figures` has each label's metrics on the split."""
     for label, found in figures.items():
+        if split.rows and not found["rows"]:
+            yield f"None of the {name} rows has the label {label}, so it has not been evaluated."
         if (constant_lead(found) or 0) > 0:
             yield (
                 f"{worse_than_constant(label, name, found)}. Look for ids that never recur, "
                 "extreme row weights, or a change in the log; `clickrank inspect` shows unseen ids."
             )
-    good = {label: f["auc"] for label, f in figures.items() if (f.get("auc") or 0) >= GOOD_AUC}
+    good = {
+        label: f"{title} of {found[key]:.3f}"
+        for label, found in figures.items()
+        for key, title, least in (("auc", "AUC", GOOD_AUC), ("r2", "R²", GOOD_R2))
+        if (found.get(key) or 0) >= least
+    }
     if not good or split.aggregated:
         return
     targets = split.targets(data)
@@ -58,18 +65,18 @@ def cautions(
         min(SAMPLE_ROWS, SAMPLE_CELLS // len(fields.features.names)),
         fields.columns + targets.columns,
     )
-    for label, auc in good.items():
+    for label, result in good.items():
         values = targets.read(table)[label].values
-        known = ~np.isnan(values)
-        if leaks.can_judge(values[known]):
-            for feature, alone in _suspects(
-                dict(_cells(fields, table.filter(known))), values[known]
-            ):
-                yield (
-                    f"The AUC of {auc:.3f} for {label} is suspiciously good: {feature} alone gives "
-                    f"{alone:.3f}. If that column is known only after the item is shown, it leaks "
-                    "the label, and serving will not have it: remove it from the features."
-                )
+        rows, values = table.filter(~np.isnan(values)), values[~np.isnan(values)]
+        if "r2" in figures[label] and len(values):
+            values = 1.0 * (values > np.median(values))
+        suspects = _suspects(dict(_cells(fields, rows)), values) if leaks.can_judge(values) else ()
+        for feature, alone in suspects:
+            yield (
+                f"The {result} for {label} is suspiciously good: {feature} alone gives an AUC of "
+                f"{alone:.3f}. If that column is known only after the item is shown, it leaks the "
+                "label, and serving will not have it: remove it from the features."
+            )
 
 
 def _cells(fields: Fields, table: pa.Table) -> Iterator[tuple[str, Cells]]:

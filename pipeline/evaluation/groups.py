@@ -52,7 +52,7 @@ class GroupedRows:
                 yield np.fromfile(path, self._row)
 
 
-class Ranking:
+class GroupOrder:
     """The rows of each group in falling order of score, with rows of equal score summed into one.
 
     Summing them makes each metric its mean over all the orders that tied rows could come in. A row
@@ -71,6 +71,10 @@ class Ranking:
         self._starts = run_starts(slices[order[firsts]], groups[firsts])
         self.members = np.minimum.reduceat(order, firsts[self._starts])
         """For each group, the index of its first row."""
+        sizes = np.diff(firsts[self._starts], append=len(order))
+        # Rows must take a place each on average, or tiny weights would fit them all in the first.
+        stretch = np.maximum(sizes / self._total(self._weight), 1)
+        self._stretch = np.repeat(stretch, np.diff(self._starts, append=len(firsts)))
         self._lowest = np.minimum.reduceat(labels, firsts[self._starts])
 
     def measure(self, metric: Metric, link: Link) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +94,9 @@ class Ranking:
         else:
             value, weights = self.gains(metric.cutoff), np.full(len(clicked), 1.0 - link.signed)
             best = (
-                _discounts(clicked, metric.cutoff) if link.kind == "binary" else self._best(metric)
+                _discounts(clicked * self._stretch[self._starts], metric.cutoff)
+                if link.kind == "binary"
+                else self._best(metric)
             )
         return np.divide(value, best, out=np.zeros(len(best)), where=best > 0), weights * (best > 0)
 
@@ -106,16 +112,17 @@ class Ranking:
 
     @cached_property
     def _above(self) -> np.ndarray:
-        return self._before(self._weight)
+        return self._before(self._weight) * self._stretch
 
     def gains(self, cutoff: int | None) -> np.ndarray:
         """Each group's discounted cumulative gain."""
-        discounts = _discounts(self._above + self._weight, cutoff) - _discounts(self._above, cutoff)
+        ends = self._above + self._weight * self._stretch
+        discounts = _discounts(ends, cutoff) - _discounts(self._above, cutoff)
         return self._total(discounts * self._clicked / self._weight)
 
     @cached_property
-    def _ideal(self) -> "Ranking":
-        return Ranking(self._rows, self._rows["label"], self._row_slices)
+    def _ideal(self) -> "GroupOrder":
+        return GroupOrder(self._rows, self._rows["label"], self._row_slices)
 
     def _best(self, metric: Metric) -> np.ndarray:
         """A number is its own gain. A group with a negative one has no NDCG."""
@@ -127,8 +134,8 @@ class Ranking:
         at = np.flatnonzero(has_click & (self._before(has_click.astype(np.int64)) == 0))
         expected, no_click_yet = np.zeros(len(has_click)), np.ones(len(at))
         for place in range(MOST_TIED_PLACES):
-            clicked = self._clicked[at]
-            chance = clicked / np.maximum(self._weight[at] - place, clicked)
+            clicked, tied = (own[at] * self._stretch[at] for own in (self._clicked, self._weight))
+            chance = clicked / np.maximum(tied - place, clicked)
             expected[at] += no_click_yet * chance / (self._above[at] + place + 1)
             going_on = (no_click_yet := no_click_yet * (1 - chance)) > 1e-9
             if not len(at := at[going_on]):
@@ -144,7 +151,7 @@ def group_means(
     sums: dict[tuple[int, int, str], np.ndarray] = {}
     for rows in grouped.partitions():
         for slicing, numbers in enumerate(rows["slices"].T):
-            ranking = Ranking(rows, rows["logit"], numbers)
+            ranking = GroupOrder(rows, rows["logit"], numbers)
             for metric in metrics:
                 values, weights = ranking.measure(metric, link)
                 found = [

@@ -31,7 +31,7 @@ class ScoreHistogram:
     AUC needs the order of all the scores, but the rows may be spread over ranks and too many to
     keep. A histogram has a bounded size, and the histograms of several ranks can be merged.
 
-    There is a bin for each distinct float32 logit, so ranking metrics are exact. Past `most_bins`
+    There is a bin for each distinct float32 logit, so AUC and PR-AUC are exact. Past `most_bins`
     of them, the logits' lowest bits are dropped until they fit. The bins then follow the scores'
     own spread, and depend on neither the order of the rows nor the number of ranks.
     """

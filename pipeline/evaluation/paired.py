@@ -15,7 +15,7 @@ from clickrank.models.links import Link
 from clickrank.pipeline.config.metrics import Group, Metric
 from clickrank.pipeline.encoding.ids import MISSING
 from clickrank.pipeline.evaluation.breakdown import Key, each_slice, new_totals
-from clickrank.pipeline.evaluation.groups import GroupedRows, Ranking
+from clickrank.pipeline.evaluation.groups import GroupedRows, GroupOrder
 from clickrank.pipeline.evaluation.influence import influence
 from clickrank.pipeline.evaluation.totals import ScoredRows, Totals
 
@@ -159,7 +159,7 @@ def _by_group(
     sums: dict[tuple[Key, Metric], np.ndarray] = defaultdict(lambda: np.zeros((3, DRAW_BUCKETS)))
     for rows in grouped.partitions():
         for slicing, numbers in enumerate(rows["slices"].T):
-            first, second = (Ranking(rows, rows[name], numbers) for name in ("logit", "second"))
+            first, second = (GroupOrder(rows, rows[name], numbers) for name in ("logit", "second"))
             buckets = rows["draw"][first.members] % DRAW_BUCKETS
             for metric in metrics:
                 (old, weights), (new, _) = (side.measure(metric, link) for side in (first, second))

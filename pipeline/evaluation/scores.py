@@ -4,14 +4,14 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, model_validator
 
-from clickrank.models.links import Link
+from clickrank.models.links import Link, links_for
 from clickrank.pipeline import ownership, storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.metrics import Group
@@ -45,7 +45,7 @@ class ScoreIndex(storage.Stored):
     checkpoint: str
     calibrations: dict[str, Calibration] = Field(min_length=1)
     """For each label, the main one first."""
-    links: dict[str, Link]
+    links: dict[str, Link] = {}
     splits: dict[str, ScoredSplit]
 
     @model_validator(mode="before")
@@ -53,12 +53,13 @@ class ScoreIndex(storage.Stored):
     def _from_format_1(cls, stored: Any) -> Any:
         """Format 1 had one label, and did not record its name here."""
         if isinstance(stored, dict) and "calibration" in stored:
-            return {
-                **stored,
-                "calibrations": {"label": stored["calibration"]},
-                "links": {"label": {}},
-            }
+            return {**stored, "calibrations": {"label": stored["calibration"]}}
         return stored
+
+    @model_validator(mode="after")
+    def _links_each_label(self) -> Self:
+        self.links = links_for(self.calibrations, self.links)
+        return self
 
     @property
     def labels(self) -> list[str]:

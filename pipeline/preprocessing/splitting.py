@@ -146,7 +146,7 @@ def _rules(
         return _by_time(sample_times(prepared, parts, cluster), valid, test), []
     blocks = len(blocks_of(prepared, [whole := Segment(parts=parts)]))
     together = [Column(kind="id", source=name).name for name in request]
-    if data.split.by == "request":  # copies are of one request
+    if data.split.by == "request":  # a row's copies have its request, so they stay together
         return _by_fraction(0, valid, test, together=together), []
     if not guarded or (copied := copies.within(prepared, whole, cluster)) is None:
         return _by_fraction(blocks, valid, test), []

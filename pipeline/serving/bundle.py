@@ -44,6 +44,7 @@ class Origin(BaseModel):
     checkpoint: str
     model: str
     labels: list[Label] = Field(min_length=1)
+    position: str | None = None
     where: Expression | None = None
     """Which rows it was trained on. Scoring keeps every row unless it is asked to apply this."""
     other_columns: list[str]
@@ -57,7 +58,8 @@ class Origin(BaseModel):
         if not isinstance(stored, dict) or "labels" in stored:
             return stored
         other_columns = [stored["label"], *stored["other_columns"]]
-        return {**stored, "labels": [stored["label"]], "other_columns": other_columns}
+        label = {"name": stored["label"], "values": stored.get("label_values")}
+        return {**stored, "labels": [label], "other_columns": other_columns}
 
 
 class Bundle(storage.Stored):

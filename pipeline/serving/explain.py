@@ -82,6 +82,7 @@ class Explainer:
                 read.insert(0, label)
         optional = {"optional": len(origin.labels) > 1}
         columns = [column.model_copy(update=optional) for column in columns_of_labels(read)]
+        columns += [Column(kind="number", source=origin.position)] if origin.position else []
         derivation = scorer.encoder.derivation.model_copy(update={"as_sent": False})
         encoder = scorer.encoder.model_copy(
             update={
@@ -134,9 +135,12 @@ class Explainer:
         return table
 
     def _figures(self, table: pa.Table) -> dict[str, dict[str, Any]]:
-        logits, figures = self._scorer.logits_by_label(table), {}
+        logits = as_logged = self._scorer.logits_by_label(table)
+        if self._scorer.bundle.origin.position:
+            as_logged = self._scorer.logits_by_label(table, as_logged=True)
+        figures = {}
         for label in self.labels:
-            rows = ScoredRows(logits[label], logits[label], *self._targets[label])
+            rows = ScoredRows(logits[label], as_logged[label], *self._targets[label])
             totals = totals_for(self._scorer.bundle.layout.links[label])
             totals.add(rows.take(rows.known))
             figures[label] = totals.metrics()

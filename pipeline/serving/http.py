@@ -45,7 +45,7 @@ class RankRequest(Body):
     """Each label's weight in the score. The default is the bundle's, or the main label alone."""
 
 
-class Candidate(BaseModel):
+class Ranked(BaseModel):
     """With several labels, there is also `predicted_<label>` for each. With several labels or any
     weights, `score` is what the ranking is sorted by."""
 
@@ -55,7 +55,7 @@ class Candidate(BaseModel):
 
 
 class Ranking(BaseModel):
-    ranking: list[Candidate]
+    ranking: list[Ranked]
     version: str
 
 
@@ -158,7 +158,7 @@ def create_app(follower: Follower, max_rows: int, max_body_bytes: int) -> FastAP
         if len(outputs) > 1 or request.weights or scorer.bundle.weights:
             columns["score"] = best.scores
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-        ranking = [Candidate(**dict(zip(columns, row, strict=True))) for row in rows]
+        ranking = [Ranked(**dict(zip(columns, row, strict=True))) for row in rows]
         return Ranking(ranking=ranking, version=scorer.bundle.version)
 
     @app.get("/health")

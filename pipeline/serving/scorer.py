@@ -39,7 +39,7 @@ ERRORS_ONLY = 3
 LARGEST_WEIGHT = 1e30
 
 
-class Ranked(NamedTuple):
+class BestCandidates(NamedTuple):
     """A request's best candidates, best first: their indexes, scores and predictions by label."""
 
     indexes: np.ndarray
@@ -133,7 +133,7 @@ class Scorer:
         candidates: Sequence[Mapping[str, Any]],
         k: int | None = None,
         weights: Mapping[str, float] | None = None,
-    ) -> Ranked:
+    ) -> BestCandidates:
         """Does what `rank` does, and also gives the predictions behind the scores."""
         weights = weights or self.bundle.weights or {self.labels[0]: 1.0}
         for name, weight in weights.items():
@@ -145,7 +145,9 @@ class Scorer:
         found = self._predictions(*with_context(context, candidates, self._wanted, self._harmless))
         scores = np.sum([weight * found[name] for name, weight in weights.items()], axis=0)
         best = np.argsort(-scores, kind="stable")[:k]
-        return Ranked(best, scores[best], {name: values[best] for name, values in found.items()})
+        return BestCandidates(
+            best, scores[best], {name: values[best] for name, values in found.items()}
+        )
 
     def embedding(self, feature: str, value: Any) -> np.ndarray:
         """An id's vector. A rare or unseen id gives the one that it shares with others."""

@@ -40,7 +40,7 @@ VALUES_AT_ONCE = 16 << 20
 def export(
     output: str, target: str, precision: Precision = "fp32", weights: dict[str, float] | None = None
 ) -> Bundle:
-    """`weights` are the labels' in a ranking. They are the exporter's, so need no retraining."""
+    """`weights` is `serving.weights`. It comes from today's config, and not from the run's."""
     try:
         storage.load(manifest := storage.join(target, MANIFEST), Bundle)
     except storage.Damaged:
@@ -89,6 +89,7 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
             checkpoint=best.name,
             model=config.model.name,
             labels=config.data.all_labels,
+            position=config.data.position,
             where=trained.encoder.derivation.where,
             other_columns=sorted(read_in_training - set(encoder.wanted.names)),
             exported=now.isoformat(timespec="seconds"),

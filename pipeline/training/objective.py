@@ -45,7 +45,8 @@ class Objective(nn.Module):
         self.settings, self.mean_weight, self.bf16 = config.train, train.weight / train.rows, False
         # DDP and TorchRec both average gradients over the ranks; this makes that a global mean.
         self.scale = ranks / (config.train.batch_size or 1)
-        # A row's rarity grows with its impressions, so it is divided by their mean, as the loss is.
+        # An aggregated row pays both its loss and its penalty once for each impression. The loss is
+        # divided by a row's mean impressions, so the penalty must be too, to keep their balance.
         self.penalty_scale = self.scale * (train.rows / train.impressions)
         # Only the loss sees downsampled odds, so the network's own logits are true to the log. This
         # is 0 where the rows' weights make up for downsampling.
