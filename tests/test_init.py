@@ -253,6 +253,10 @@ def feed(rows=12_600):
         session_id=row // 18,
         shown=shown,
         left_at=pl.col("clicked") * pl.Series(draw.integers(9000, size=rows)) + pl.Series(shown),
+        picked=pl.concat_list(pl.col("item") + 1 - pl.col("clicked"))
+        .cast(pl.List(str))
+        .list.join("|")
+        + "|99",
         rank=40 - pl.col("item"),
         position=row % 6,
         uploaded_at=1_600_000_000 + pl.col("item") * 1_000_003,
@@ -283,4 +287,5 @@ def test_the_time_user_request_and_position_are_found(order):
         config.features.names
     ) and "left_at_hour" not in text
     assert "never recur later: 'session_id'" in text and "#   - is_hated" in text
+    assert "the item that was clicked: 'picked'" in text
     assert job_of(config).splits.test.rows % 6 == 0

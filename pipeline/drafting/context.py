@@ -3,6 +3,7 @@
 These roles cannot be told from one column alone, so they are decided after each has a first guess.
 """
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from clickrank.pipeline.drafting import evidence, names
 from clickrank.pipeline.drafting.document import Draft
 from clickrank.pipeline.drafting.roles import FEW_VALUES, ROW_ID, Role
 from clickrank.pipeline.encoding import times
+from clickrank.pipeline.evaluation import leaks
 from clickrank.pipeline.preprocessing.fields import HOUR
 
 FEWEST_TIMES = 5
@@ -19,13 +21,14 @@ MOST_POSITION = 10_000
 REQUEST_OR_SESSION = f"{names.REQUEST}|{names.SESSION}"
 ABOUT_THE_SAME = 48 * HOUR
 """A date in another zone is this close to the time that it is of."""
+TELLING_AUC = 0.65
 REQUEST_LASTS = HOUR // 60
 
 
-def find_context(found: Draft, roles: dict[str, Role]) -> dict[str, Role]:
+def find_context(found: Draft, roles: dict[str, Role], labels: np.ndarray) -> dict[str, Role]:
     """Enters these columns in the draft, and returns the roles that are left for the features."""
     roles = dict(roles)
-    time = _event_time(roles)
+    time = _event_time(roles, labels)
     moments = np.asarray(roles[time].values) if time else None
     fleeting = [
         name
@@ -39,7 +42,7 @@ def find_context(found: Draft, roles: dict[str, Role]) -> dict[str, Role]:
         roles[name] = Role("out", reason="its ids never recur later")
     for name in [request] if request else ():
         del roles[name]
-    _offer_outcomes(found, roles)
+    _offer_outcomes(found, roles, labels)
     if position := _position(roles):
         found.data["position"] = position
         del roles[position]
@@ -72,7 +75,7 @@ def _lasting_ids(roles: dict[str, Role]) -> list[np.ndarray]:
     ]
 
 
-def _event_time(roles: dict[str, Role]) -> str | None:
+def _event_time(roles: dict[str, Role], labels: np.ndarray) -> str | None:
     """The time at which rows were shown. One that an item fixes, such as its upload, is not."""
     ranked = []
     for name, role in roles.items():
@@ -81,20 +84,21 @@ def _event_time(roles: dict[str, Role]) -> str | None:
             whole = distinct >= FEWEST_TIMES and (role.values != times.MISSING).all()
             if whole and (in_order or not evidence.is_attribute(role.codes, _lasting_ids(roles))):
                 ranked.append((in_order, distinct, name, role.values))
-    # Of two fine times that are close together, the later one is of something that followed.
     first = [
         (in_order, distinct, name)
         for in_order, distinct, name, own in ranked
-        if not any(
-            2 * count >= distinct and _soon_after(own, other) for _, count, _, other in ranked
-        )
+        if not any(_follows(own, other, labels) for *_, other in ranked)
     ]
     return max(first)[-1] if first else None
 
 
-def _soon_after(later: np.ndarray, earlier: np.ndarray) -> bool:
+def _follows(later: np.ndarray, earlier: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a time is of something that came soon after another, and not that one unrounded."""
     gaps = later - earlier
-    return bool(gaps.min() >= 0 and 0 < gaps.max() < ABOUT_THE_SAME)
+    if gaps.min() < 0 or not 0 < gaps.max() < ABOUT_THE_SAME:
+        return False
+    as_fine = 2 * len(np.unique(earlier)) >= len(np.unique(later))
+    return as_fine or leaks.auc(gaps, labels) > TELLING_AUC
 
 
 def _request(roles: dict[str, Role], moments: np.ndarray | None, fleeting: list[str]) -> str | None:
@@ -118,10 +122,19 @@ def _request(roles: dict[str, Role], moments: np.ndarray | None, fleeting: list[
     return max(ranked)[-1] if ranked else None
 
 
-def _offer_outcomes(found: Draft, roles: dict[str, Role]) -> None:
+def _offer_outcomes(found: Draft, roles: dict[str, Role], labels: np.ndarray) -> None:
     """Takes what follows the click out of the features, and offers it as a label if it can be."""
     lasting = _lasting_ids(roles)
+    items = [role.text for role in roles.values() if role.kind == "id" and role.text is not None]
     for name, role in roles.items():
+        suspect = role.kind == "list" or re.search(names.OUTCOME, " ".join(names.words(name)))
+        if (
+            suspect
+            and role.text is not None
+            and evidence.names_clicked_item(role.text, items, labels)
+        ):
+            roles[name] = Role("out", reason="it names the item that was clicked")
+            continue
         # What a user or an item fixes is known beforehand, whatever it is called.
         if role.outcome == "likely" and evidence.is_attribute(role.codes, lasting):
             continue

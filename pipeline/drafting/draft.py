@@ -47,7 +47,7 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
     for name in roles:
         if normalized_name(name) == normalized_name(label):
             roles[name] = Role("out", reason="the label again")
-    _assign(found, find_context(found, roles))
+    _assign(found, find_context(found, roles, labels))
     if not found.dense and not found.sparse:
         reasons = "; ".join(f"{', '.join(n)}: {reason}" for reason, n in found.left_out.items())
         raise UserError(f"{source} has no column that could be a feature ({reasons}).")

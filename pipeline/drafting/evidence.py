@@ -1,6 +1,7 @@
 """Measures, on a sample, how a column relates to the label and to others, to guess its role."""
 
 import numpy as np
+import polars as pl
 
 from clickrank.pipeline.evaluation import leaks
 
@@ -16,7 +17,7 @@ RARE_OUTCOME, COMMON_OUTCOME = (0.75, 3.0), (0.95, 10.0)
 other rows. A common event needs more, since a feature could well have a high rate. Neither needs a
 rate of 1, because no log is so clean that every like has its click."""
 SORTED_CORRELATION = 0.9
-FEWEST_PAIRS = 20
+FEWEST_PAIRS, TRIAL_ROWS = 20, 200
 
 
 def gives_label_away(cells: leaks.Cells, labels: np.ndarray) -> bool:
@@ -43,6 +44,23 @@ def follows_click(cells: leaks.Cells, labels: np.ndarray) -> bool:
         if rate >= least_rate and surely >= least_ratio:
             return True
     return False
+
+
+def names_clicked_item(column: pl.Series, items: list[pl.Series], labels: np.ndarray) -> bool:
+    """Whether the column holds the row's own item, one of `items`, only when it was clicked."""
+
+    def holds(item: pl.Series, rows: np.ndarray) -> float:
+        own = column[rows]
+        return np.mean(
+            (
+                own.list.contains(item[rows]) if own.dtype == pl.List else own == item[rows]
+            ).to_numpy()
+        )
+
+    clicked, unclicked = (np.flatnonzero(labels == value)[:TRIAL_ROWS] for value in (1, 0))
+    return leaks.can_judge(labels) and any(
+        holds(item, clicked) > 0.9 and holds(item, unclicked) < 0.1 for item in items
+    )
 
 
 def is_sorted(values: np.ndarray) -> bool:

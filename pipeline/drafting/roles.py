@@ -45,6 +45,8 @@ class Role(NamedTuple):
     values: np.ndarray | None = None
     """Each sampled row's time in microseconds, or the length of its list."""
     cells: leaks.Cells | None = None
+    text: pl.Series | None = None
+    """Each sampled row's id as text, or its list of them."""
     outcome: Literal["", "likely", "sure"] = ""
     """Whether the column seems to be known only after the click. If not, it is of its `kind`."""
     features: list[dict[str, str]] = []
@@ -114,7 +116,7 @@ class SampledColumn:
         codes = text.rank("dense").to_numpy().astype(int) - 1
         cells = leaks.Cells(codes, values if is_number else None, self._present)
         role = self._kind(values if is_number else None, ambiguous, bool(unreadable.problems))
-        role = role._replace(cells=cells)
+        role = role._replace(cells=cells, text=text if role.text is None else role.text)
         if evidence.gives_label_away(cells, self._labels):
             return role._replace(outcome="sure")
         named = names.names_an_outcome(self._cells.name) and (is_number or self._distinct == 2)
@@ -200,7 +202,8 @@ class SampledColumn:
             options["weight_separator"] = ":"
         cells = leaks.Cells(leaks.codes_of(lengths), None, lengths > 0)
         sure = evidence.gives_label_away(cells, self._labels)
-        return Role("list", options, values=lengths, outcome="sure" if sure else "")
+        listed = mixed.as_lists(ids.canonical(text, context), lengths)
+        return Role("list", options, values=lengths, text=listed, outcome="sure" if sure else "")
 
     def _of_numbers(self, values: np.ndarray) -> Role:
         """Guesses whether a column of numbers holds quantities, row ids or ordinary ids."""
