@@ -2,6 +2,7 @@ from clickrank.jobs.display import print_table, show
 from clickrank.pipeline.config.load import checked_source
 from clickrank.pipeline.serving.bundle import format_of_logs
 from clickrank.pipeline.serving.explain import Explainer, Weight
+from clickrank.pipeline.serving.importance import LabelledSample
 from clickrank.pipeline.serving.scorer import Scorer
 from clickrank.pipeline.sources import find_files
 
@@ -11,10 +12,11 @@ def main(
 ) -> None:
     scorer, files = Scorer.load(path), find_files([checked_source(log)], "LOG")
     written = format_of_logs(scorer.bundle, files[0], overrides)
-    explainer = Explainer(scorer, files, written, rows, only)
-    for place, (label, importances) in enumerate(explainer.importances().items()):
-        loss, skill = explainer.measures(label)
-        gap, shuffled = "\n" * bool(place), f"shuffled among {len(explainer.table):,} rows"
+    sample = LabelledSample(scorer, files, written, rows, only)
+    explainer = Explainer(sample)
+    for place, (label, importances) in enumerate(sample.importances().items()):
+        loss, skill = sample.measures(label)
+        gap, shuffled = "\n" * bool(place), f"shuffled among {len(sample.table):,} rows"
         show(f"{gap}For {label}, when a feature is {shuffled}:")
         print_table(["feature", f"{loss} rises by", f"{skill.title} falls by"], importances)
         _print_weights("id", explainer.weights(label, top))

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 import clickrank
 from clickrank.jobs import predict
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import Column, Encoder
+from clickrank.pipeline.encoding.columns import Column
+from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.ids import hash_of
 from clickrank.pipeline.encoding.notation import Notation
 from clickrank.pipeline.errors import UserError

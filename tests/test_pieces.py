@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from clickrank.pipeline.cluster import WORTH_THREADS_BYTES, Cluster
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import Column, Encoder
+from clickrank.pipeline.encoding.columns import Column
+from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.scan import Scan
 from clickrank.pipeline.sources import find_files, records, text

@@ -285,7 +285,9 @@ def test_an_explained_pair_is_that_pairs_share_of_the_logit(model, log, tmp_path
     exporting.export(config.output, str(tmp_path / "bundle"))
     scorer = clickrank.load(tmp_path / "bundle")
     explainer = explain.Explainer(
-        scorer, explain.find_files([str(log)], ""), scorer.bundle.encoder.written, 3000
+        LabelledSample(
+            scorer, explain.find_files([str(log)], ""), scorer.bundle.encoder.written, 3000
+        )
     )
     for pair in explainer.pairs(3):
         first, second = (dict([side.split("=")]) for side in pair.what.split(" & "))

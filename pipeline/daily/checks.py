@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.config.schema import DailySettings
-from clickrank.pipeline.encoding.encoder import column_of
+from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.evaluation.metrics import ScoreHistogram
 from clickrank.pipeline.preprocessing.fields import Fields, bucket_codes
 from clickrank.pipeline.preprocessing.profile import missing_share

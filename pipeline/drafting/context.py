@@ -22,7 +22,9 @@ REQUEST_OR_SESSION = f"{names.REQUEST}|{names.SESSION}"
 ABOUT_THE_SAME = 48 * HOUR
 """A date in another zone is this close to the time that it is of."""
 TELLING_AUC = 0.65
+"""A delay that tells clicks this well is the time that the user took."""
 REQUEST_LASTS = HOUR // 60
+"""The rows of one request are logged within this long of each other."""
 
 
 def find_context(found: Draft, roles: dict[str, Role], labels: np.ndarray) -> dict[str, Role]:

@@ -11,14 +11,8 @@ from pydantic import BaseModel
 
 from clickrank.pipeline.encoding import ids, lists, numbers, times
 from clickrank.pipeline.encoding.context import ParseContext
-from clickrank.pipeline.encoding.sql import (
-    DTYPES,
-    BadExpression,
-    Compiled,
-    Reading,
-    compile_sql,
-    first_line,
-)
+from clickrank.pipeline.encoding.sql import Compiled, compile_sql, first_line
+from clickrank.pipeline.encoding.sql_types import DTYPES, BadExpression, Reading
 from clickrank.pipeline.errors import UserError, excerpt
 from clickrank.pipeline.sources import mixed
 
@@ -176,6 +170,8 @@ def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
             context.problems.setdefault(int(np.searchsorted(ends, item, "right")), reason)
         return mixed.as_lists(values, lengths)
     if how == "text":
+        if cells.dtype.is_integer() and not context.written.missing:  # there is nothing to tidy
+            return cells.cast(pl.String)
         if "list" in mixed.by_type(cells):  # only IS NULL has a use for a list as text
             return mixed.to_text(cells)
         return ids.canonical(ids.as_text(cells, context), context).replace("", None)

@@ -1,24 +1,28 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
-import re
 from collections.abc import Collection, Iterable
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from clickrank.pipeline import storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.config.features import Feature, FeatureSettings, SparseFeature
-from clickrank.pipeline.config.labels import Label
+from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.encoding import ids, lists, numbers, times
+from clickrank.pipeline.encoding.columns import (
+    Column,
+    columns_of_labels,
+    feature_columns,
+    numbered,
+    weights_name,
+)
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.derive import Derivation, Expression
 from clickrank.pipeline.encoding.notation import Notation
-from clickrank.pipeline.encoding.sql import Reading
+from clickrank.pipeline.encoding.sql_types import Reading
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Wanted
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
@@ -33,99 +37,6 @@ KEPT = "kept"
 READINGS: dict[str, Reading] = dict.fromkeys(["id", "ids"], "text")
 READINGS |= dict.fromkeys(["time", "date"], "time")
 """How an expression should read a column that it passes on as this kind, if not as a number."""
-
-
-class Column(BaseModel):
-    """How one prepared column is made from a raw one.
-
-    Features that read a raw column in the same way have equal `Column`s, and so share one prepared
-    column. What may differ between runs, such as a transform or a pooling, is applied on loading.
-    """
-
-    model_config = ConfigDict(frozen=True)
-    kind: Literal["label", "amount", "weight", "time", "date", "number", "id", "ids", "text"]
-    source: str
-    is_list: bool = False
-    separator: str | None = None
-    weights: str | None = None
-    weight_separator: str | None = None
-    values: tuple[str, str] | None = Field(default=None, exclude_if=lambda value: value is None)
-    """For a label, the two values that stand for no click and for a click."""
-    place: int = Field(default=0, exclude_if=lambda value: not value)
-    """For a label, its place among the labels. The main one has 0."""
-    optional: bool = Field(default=False, exclude_if=lambda value: not value)
-    """For a label, whether a row may lack it."""
-    out_of: str | None = Field(default=None, exclude_if=lambda value: value is None)
-    """For an aggregated label, the raw column with its impressions."""
-
-    @property
-    def is_label(self) -> bool:
-        """A binary label has the kind `label`. A number or a count of clicks is an `amount`."""
-        return self.kind in ("label", "amount")
-
-    @property
-    def sources(self) -> list[str]:
-        return [name for name in (self.source, self.weights, self.out_of) if name is not None]
-
-    @property
-    def name(self) -> str:
-        """Its name in the prepared files: an identifier, which Petastorm needs it to be."""
-        if self.is_label:
-            return _numbered("label", self.place)
-        if self.kind in ("weight", "time"):
-            return self.kind
-        plain = re.sub(r"\W", "_", self.source, flags=re.ASCII)
-        unusual = plain != self.source or self.weighted or self.separator not in (None, "|")
-        return f"{self.kind}_{plain}" + (f"_{storage.digest(self)[:6]}" if unusual else "")
-
-    @property
-    def weighted(self) -> bool:
-        return bool(self.weights or self.weight_separator)
-
-
-def _numbered(stem: str, place: int) -> str:
-    return f"{stem}_{place}" if place else stem
-
-
-def label_columns(stem: str, labels: Iterable[str]) -> dict[str, str]:
-    """For each label, the name of its column in a stored file: `label`, `label_1` and so on."""
-    return {label: _numbered(stem, place) for place, label in enumerate(labels)}
-
-
-def columns_of_labels(labels: list[Label]) -> list[Column]:
-    """A row may lack a label only where there are several. Otherwise it would teach nothing."""
-    return [
-        Column(
-            kind="amount" if label.kind == "number" or label.out_of else "label",
-            source=label.name,
-            values=label.values,
-            place=place,
-            optional=len(labels) > 1,
-            out_of=label.out_of,
-        )
-        for place, label in enumerate(labels)
-    ]
-
-
-def column_of(feature: Feature) -> Column:
-    if not isinstance(feature, SparseFeature):
-        return Column(kind="number", source=feature.source)
-    if feature.part:
-        return Column(kind="date", source=feature.source)
-    if not feature.multi_valued and not feature.weights:
-        return Column(kind="id", source=feature.source)
-    return Column(
-        kind="ids",
-        source=feature.source,
-        is_list=feature.multi_valued,
-        separator=feature.separator,
-        weights=feature.weights,
-        weight_separator=feature.weight_separator,
-    )
-
-
-def feature_columns(features: FeatureSettings) -> list[Column]:
-    return list(dict.fromkeys(map(column_of, [*features.dense, *features.sparse])))
 
 
 class Encoder(BaseModel):
@@ -275,7 +186,7 @@ class Encoder(BaseModel):
                 arrays.update(_encode_list(column, frame, context))
             elif column.out_of:
                 cells = frame[column.source], frame[column.out_of]
-                names = column.name, _numbered("out_of", column.place)
+                names = column.name, numbered("out_of", column.place)
                 counts = numbers.parse_counts(*cells, context, column.optional)
                 arrays.update(zip(names, map(pa.array, counts), strict=True))
             elif column.kind not in ("id", "number"):
@@ -327,10 +238,6 @@ def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarr
     if column.kind in ("time", "date"):
         return times.parse(cells, context, calendar=column.kind == "date")
     raise NotImplementedError(f"No parser for a column of kind {column.kind}")
-
-
-def weights_name(column: Column) -> str:
-    return f"{column.name}_weights"
 
 
 def _encode_list(column: Column, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:

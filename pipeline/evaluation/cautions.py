@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.encoding import ids
-from clickrank.pipeline.encoding.encoder import column_of
+from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.evaluation import leaks
 from clickrank.pipeline.evaluation.leaks import Cells
 from clickrank.pipeline.preprocessing.fields import Fields

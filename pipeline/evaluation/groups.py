@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from clickrank.models.links import Link
 from clickrank.pipeline.config.metrics import Metric
@@ -62,7 +63,8 @@ class GroupOrder:
 
     def __init__(self, rows: np.ndarray, scores: np.ndarray, slices: np.ndarray) -> None:
         self._rows, self._row_slices = rows, slices
-        order = np.lexsort((-scores, rows["group"], slices))
+        keys = pl.DataFrame([slices, rows["group"].copy(), -scores], orient="col")
+        order = keys.select(pl.arg_sort_by(keys.columns)).to_series().to_numpy()
         groups, weights = rows["group"][order], rows["weight"][order].astype(float)
         firsts, labels = run_starts(slices[order], groups, scores[order]), rows["label"][order]
         self._weight = np.add.reduceat(weights, firsts)

@@ -53,8 +53,9 @@ class Difference(NamedTuple):
     @property
     def change(self) -> float:
         """For predicted over observed, this is the change in its distance from 1."""
-        rise = self.metric.cost(self.second) - self.metric.cost(self.first)
-        return -rise if self.metric.facts.higher_is_better else rise
+        if self.metric.facts.higher_is_better:
+            return self.second - self.first
+        return self.metric.cost(self.second) - self.metric.cost(self.first)
 
     def interval(self, level: float) -> tuple[float, float]:
         margin = NormalDist().inv_cdf((1 + level) / 2) * self.error

@@ -15,7 +15,7 @@ from clickrank.models.links import Link, links_for
 from clickrank.pipeline import ownership, storage
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.metrics import Group
-from clickrank.pipeline.encoding.encoder import Column, label_columns
+from clickrank.pipeline.encoding.columns import Column, label_columns
 from clickrank.pipeline.encoding.ids import group_hashes
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation.calibration import Calibration, calibrated

@@ -17,7 +17,7 @@ from clickrank.pipeline.config.features import (
     TableOptions,
 )
 from clickrank.pipeline.encoding import times
-from clickrank.pipeline.encoding.encoder import column_of, feature_columns, weights_name
+from clickrank.pipeline.encoding.columns import column_of, feature_columns, weights_name
 from clickrank.pipeline.encoding.hashing import GOLDEN, combine, mix
 from clickrank.pipeline.encoding.numbers import LARGEST
 from clickrank.pipeline.errors import UserError

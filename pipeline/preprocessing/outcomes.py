@@ -11,7 +11,7 @@ from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.features import DenseFeature
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding.encoder import column_of
+from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.fields import bucket_codes
 from clickrank.pipeline.preprocessing.scaling import Scaling, fit_scalings

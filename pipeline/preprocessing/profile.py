@@ -12,7 +12,7 @@ from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.features import MAX_TABLE_ROWS
 from clickrank.pipeline.encoding import ids, times
-from clickrank.pipeline.encoding.encoder import column_of
+from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.preprocessing import id_map
 from clickrank.pipeline.preprocessing.fit import fit
 from clickrank.pipeline.preprocessing.fitted import Fitted, slots_uri

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.features import DenseFeature
-from clickrank.pipeline.encoding.encoder import column_of
+from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.encoding.numbers import LARGEST
 from clickrank.pipeline.jit import jit, take
 from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks

@@ -9,7 +9,7 @@ import numpy as np
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings, moment_of
-from clickrank.pipeline.encoding.encoder import Column
+from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing import copies
 from clickrank.pipeline.preprocessing.manifest import SPLITS, Manifest, Part, SplitName, parts_of

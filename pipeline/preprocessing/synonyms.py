@@ -7,7 +7,8 @@ that one.
 
 import numpy as np
 
-from clickrank.pipeline.encoding.encoder import Encoder, column_of
+from clickrank.pipeline.encoding.columns import column_of
+from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.ids import BOOLEANS, hash_of
 from clickrank.pipeline.preprocessing import id_map
 from clickrank.pipeline.preprocessing.fitted import Fitted

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding.encoder import label_columns
+from clickrank.pipeline.encoding.columns import label_columns
 
 
 class Target(NamedTuple):

@@ -1,50 +1,25 @@
-"""What a model has learned: each column's importance, and its largest weights and pairs."""
+"""What a model has learned: its largest weights and pairs, with the names of their ids."""
 
 import heapq
 from collections.abc import Iterator
 from itertools import combinations, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from clickrank.models.catalogue import spec_of
-from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.config.metrics import Metric
 from clickrank.pipeline.encoding import ids, lists
-from clickrank.pipeline.encoding.encoder import (
-    Column,
-    column_of,
-    columns_of_labels,
-    usable_rows,
-    weights_name,
-)
-from clickrank.pipeline.errors import UserError, suggestion
-from clickrank.pipeline.evaluation.totals import ScoredRows, totals_for
+from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.loading.pairs import pair_row
 from clickrank.pipeline.preprocessing.fields import Bags, code_hashes, crossed, pairing
-from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets
-from clickrank.pipeline.serving.scorer import Scorer
-from clickrank.pipeline.sources import RawFile
-from clickrank.pipeline.sources.sample import sample
+from clickrank.pipeline.serving.importance import LabelledSample
 
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 MISSING = "(missing)"
-PERMUTATIONS = 3
 MOST_PAIRS_A_ROW = 256
-MEASURES = {"binary": (Metric("logloss"), Metric("auc")), "number": (Metric("rmse"), Metric("r2"))}
 
 Names = dict[int, str]
-
-
-class Importance(NamedTuple):
-    feature: str
-    loss_rise: float | None
-    """Of logloss or, for a number, RMSE."""
-    skill_fall: float | None
-    """Of AUC or, for a number, R²."""
 
 
 class Weight(NamedTuple):
@@ -61,90 +36,11 @@ class Explainer:
     pairs of ids a model has a term for is a fact in the catalogue.
     """
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        files: list[RawFile],
-        written: FileFormat,
-        rows: int,
-        only: str | None = None,
-    ) -> None:
-        self._scorer, self._fields = scorer, scorer.bundle.fitted.fields
-        origin = scorer.bundle.origin
-        self._spec = spec_of(origin.model)
-        if only is not None and only not in scorer.labels:
-            hint = suggestion(only, scorer.labels)
-            raise UserError(f"--label: the model has no label {only!r}.{hint}")
-        self.labels = [only] if only else scorer.labels
-        read: list[Label] = []
-        for label in reversed(origin.labels):  # a label also needs those that it is given
-            if label.name in self.labels or any(label.name == other.given for other in read):
-                read.insert(0, label)
-        optional = {"optional": len(origin.labels) > 1}
-        columns = [column.model_copy(update=optional) for column in columns_of_labels(read)]
-        columns += [Column(kind="number", source=origin.position)] if origin.position else []
-        derivation = scorer.encoder.derivation.model_copy(update={"as_sent": False})
-        encoder = scorer.encoder.model_copy(
-            update={
-                "written": written,
-                "columns": scorer.encoder.columns + columns,
-                "derivation": derivation,
-            }
-        ).filtering(origin.where)
-        self._context, self._frames, tables = encoder.context(), [], []
-        self._synonyms = encoder.synonyms
-        for frame, hints in sample(files, written, encoder.wanted, rows):
-            table, problems = encoder.encode(frame, hints)
-            tables.append(usable_rows(table, problems))
-            self._frames.append(
-                derivation.apply(frame, scorer.encoder.sources, encoder.context(hints))
-            )
-        self.table = pa.concat_tables(tables).combine_chunks()
-        if not len(self.table):
-            reason = min(problems.values(), default="data.where excludes them all")
-            raise UserError(f"{files[0].uri} has no rows that can be read: {reason}.")
-        self._bags = self._fields.named_bags(self.table)
-        targets = Targets(labels=read, weighted=False)
-        totals = list(map(LabelTotals.from_sums, targets.totals(self.table)))
-        self._targets = targets.with_totals(totals).read(self.table)
-
-    def measures(self, label: str) -> tuple[Metric, Metric]:
-        return MEASURES[self._scorer.bundle.layout.links[label].kind]
-
-    def importances(self) -> dict[str, list[Importance]]:
-        """By label, how much worse the model gets when a feature is shuffled among the rows."""
-        draw, base = np.random.default_rng(0), self._figures(self.table)
-        features: dict[Column, list[str]] = {}
-        for feature in (*self._fields.features.sparse, *self._fields.features.dense):
-            features.setdefault(column_of(feature), []).append(feature.name)
-        found: dict[str, list[Importance]] = {label: [] for label in self.labels}
-        for column, names in features.items():
-            trials = [self._figures(self._shuffled(column, draw)) for _ in range(PERMUTATIONS)]
-            for label, listed in found.items():
-                harms = [
-                    _harm(metric, base[label], [trial[label] for trial in trials])
-                    for metric in self.measures(label)
-                ]
-                listed.append(Importance(", ".join(names), *harms))
-        return {k: sorted(v, key=lambda i: -(i.loss_rise or 0)) for k, v in found.items()}
-
-    def _shuffled(self, column: Column, draw: np.random.Generator) -> pa.Table:
-        table, order = self.table, draw.permutation(len(self.table))
-        for name in [column.name, *[weights_name(column)] * column.weighted]:
-            table = table.set_column(table.column_names.index(name), name, table[name].take(order))
-        return table
-
-    def _figures(self, table: pa.Table) -> dict[str, dict[str, Any]]:
-        logits = as_logged = self._scorer.logits_by_label(table)
-        if self._scorer.bundle.origin.position:
-            as_logged = self._scorer.logits_by_label(table, as_logged=True)
-        figures = {}
-        for label in self.labels:
-            rows = ScoredRows(logits[label], as_logged[label], *self._targets[label])
-            totals = totals_for(self._scorer.bundle.layout.links[label])
-            totals.add(rows.take(rows.known))
-            figures[label] = totals.metrics()
-        return figures
+    def __init__(self, sample: LabelledSample) -> None:
+        self._scorer, self._frames, self._context = sample.scorer, sample.frames, sample.context
+        bundle, self._synonyms = self._scorer.bundle, self._scorer.encoder.synonyms
+        self._fields, self._spec = bundle.fitted.fields, spec_of(bundle.origin.model)
+        self._bags = self._fields.named_bags(sample.table)
 
     def weights(self, label: str, top: int) -> list[Weight]:
         """The label's largest linear weights, of ids with a row of their own."""
@@ -253,13 +149,6 @@ class Explainer:
             text = text.replace(self._synonyms.get(column.name, {}))
             hashes = ids.hash_text(text, self._context).view(np.uint64).tolist()
             yield from zip(hashes, (value or MISSING for value in text), strict=True)
-
-
-def _harm(metric: Metric, base: dict[str, Any], trials: list[dict[str, Any]]) -> float | None:
-    if base[metric.name] is None:
-        return None
-    costs = [metric.cost(trial[metric.name]) for trial in trials]
-    return float(np.mean(costs)) - metric.cost(base[metric.name])
 
 
 def _coded(names: list[str]) -> Names:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from clickrank.pipeline.cluster import cores
 from clickrank.pipeline.config.load import checked_uri
-from clickrank.pipeline.encoding.encoder import Column, column_of
+from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 from clickrank.pipeline.evaluation.calibration import calibrated
 from clickrank.pipeline.loading.buffer import BufferSlice

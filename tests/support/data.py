@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 from clickrank.models.layout import Field, Layout, Table
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import Column, Encoder
+from clickrank.pipeline.encoding.columns import Column
+from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.job import preprocess
 from clickrank.pipeline.loading.collator import Collator
 from clickrank.pipeline.preprocessing import id_map

@@ -1,0 +1,125 @@
+"""Measures each feature's importance to a bundle, on a sample of a labelled log."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.labels import Label
+from clickrank.pipeline.config.metrics import Metric
+from clickrank.pipeline.encoding.columns import Column, column_of, columns_of_labels, weights_name
+from clickrank.pipeline.encoding.encoder import usable_rows
+from clickrank.pipeline.errors import UserError, suggestion
+from clickrank.pipeline.evaluation.totals import ScoredRows, totals_for
+from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets
+from clickrank.pipeline.serving.scorer import Scorer
+from clickrank.pipeline.sources import RawFile
+from clickrank.pipeline.sources.sample import sample
+
+PERMUTATIONS = 3
+MEASURES = {"binary": (Metric("logloss"), Metric("auc")), "number": (Metric("rmse"), Metric("r2"))}
+
+
+class Importance(NamedTuple):
+    feature: str
+    loss_rise: float | None
+    """Of logloss or, for a number, RMSE."""
+    skill_fall: float | None
+    """Of AUC or, for a number, R²."""
+
+
+class LabelledSample:
+    """Rows of a log, read as training reads them: with the labels, the position and `data.where`.
+
+    `only` names one label, so that the log need not have the others.
+    """
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        files: list[RawFile],
+        written: FileFormat,
+        rows: int,
+        only: str | None = None,
+    ) -> None:
+        self.scorer, self._fields = scorer, scorer.bundle.fitted.fields
+        origin = scorer.bundle.origin
+        if only is not None and only not in scorer.labels:
+            hint = suggestion(only, scorer.labels)
+            raise UserError(f"--label: the model has no label {only!r}.{hint}")
+        self.labels = [only] if only else scorer.labels
+        read: list[Label] = []
+        for label in reversed(origin.labels):  # a label also needs those that it is given
+            if label.name in self.labels or any(label.name == other.given for other in read):
+                read.insert(0, label)
+        optional = {"optional": len(origin.labels) > 1}
+        columns = [column.model_copy(update=optional) for column in columns_of_labels(read)]
+        columns += [Column(kind="number", source=origin.position)] if origin.position else []
+        derivation = scorer.encoder.derivation.model_copy(update={"as_sent": False})
+        encoder = scorer.encoder.model_copy(
+            update={
+                "written": written,
+                "columns": scorer.encoder.columns + columns,
+                "derivation": derivation,
+            }
+        ).filtering(origin.where)
+        self.context, self.frames, tables = encoder.context(), [], []
+        for frame, hints in sample(files, written, encoder.wanted, rows):
+            table, problems = encoder.encode(frame, hints)
+            tables.append(usable_rows(table, problems))
+            self.frames.append(
+                derivation.apply(frame, scorer.encoder.sources, encoder.context(hints))
+            )
+        self.table = pa.concat_tables(tables).combine_chunks()
+        if not len(self.table):
+            reason = min(problems.values(), default="data.where excludes them all")
+            raise UserError(f"{files[0].uri} has no rows that can be read: {reason}.")
+        targets = Targets(labels=read, weighted=False)
+        totals = list(map(LabelTotals.from_sums, targets.totals(self.table)))
+        self._targets = targets.with_totals(totals).read(self.table)
+
+    def measures(self, label: str) -> tuple[Metric, Metric]:
+        return MEASURES[self.scorer.bundle.layout.links[label].kind]
+
+    def importances(self) -> dict[str, list[Importance]]:
+        """By label, how much worse the model gets when a feature is shuffled among the rows."""
+        draw, base = np.random.default_rng(0), self._figures(self.table)
+        features: dict[Column, list[str]] = {}
+        for feature in (*self._fields.features.sparse, *self._fields.features.dense):
+            features.setdefault(column_of(feature), []).append(feature.name)
+        found: dict[str, list[Importance]] = {label: [] for label in self.labels}
+        for column, names in features.items():
+            trials = [self._figures(self._shuffled(column, draw)) for _ in range(PERMUTATIONS)]
+            for label, listed in found.items():
+                harms = [
+                    _harm(metric, base[label], [trial[label] for trial in trials])
+                    for metric in self.measures(label)
+                ]
+                listed.append(Importance(", ".join(names), *harms))
+        return {k: sorted(v, key=lambda i: -(i.loss_rise or 0)) for k, v in found.items()}
+
+    def _shuffled(self, column: Column, draw: np.random.Generator) -> pa.Table:
+        table, order = self.table, draw.permutation(len(self.table))
+        for name in [column.name, *[weights_name(column)] * column.weighted]:
+            table = table.set_column(table.column_names.index(name), name, table[name].take(order))
+        return table
+
+    def _figures(self, table: pa.Table) -> dict[str, dict[str, Any]]:
+        logits = as_logged = self.scorer.logits_by_label(table)
+        if self.scorer.bundle.origin.position:
+            as_logged = self.scorer.logits_by_label(table, as_logged=True)
+        figures = {}
+        for label in self.labels:
+            rows = ScoredRows(logits[label], as_logged[label], *self._targets[label])
+            totals = totals_for(self.scorer.bundle.layout.links[label])
+            totals.add(rows.take(rows.known))
+            figures[label] = totals.metrics()
+        return figures
+
+
+def _harm(metric: Metric, base: dict[str, Any], trials: list[dict[str, Any]]) -> float | None:
+    if base[metric.name] is None:
+        return None
+    costs = [metric.cost(trial[metric.name]) for trial in trials]
+    return float(np.mean(costs)) - metric.cost(base[metric.name])
