@@ -6,9 +6,11 @@ from torch.nn.functional import logsigmoid
 
 from clickrank.models.layout import Layout
 
-EFFECT_GAIN, MIX_GAIN = 15.0, 100.0
+EFFECT_GAIN, MIX_GAIN = 30.0, 100.0
 """These multiply the parameters, which Adam would otherwise move too slowly. The ids' weights would
-then learn the position's effect first, wherever good items were shown high."""
+then learn the position's effect first, wherever good items were shown high. On synthetic logs, half
+the first gain left the gaps between items too wide, and twice that gain left them too narrow."""
+AVERAGED_STEPS = 100
 
 
 class PositionBias(nn.Module):
@@ -25,12 +27,29 @@ class PositionBias(nn.Module):
         super().__init__()
         self._labels = layout.labels
         self._binary = [name for name, link in layout.links.items() if link.kind == "binary"]
-        # This is flat because weight decay applies to every matrix.
+        # It is stored flat so that weight decay, which applies to every matrix, leaves it alone.
         self.effects = nn.Parameter(torch.zeros(len(self._labels) * layout.positions))
         self.mixes = nn.Parameter(torch.zeros(len(self._binary))) if self._binary else None
+        self.averaged: Tensor
+        self.steps: Tensor
+        self.register_buffer("averaged", torch.zeros_like(self.effects))
+        self.register_buffer("steps", torch.zeros(1))
+
+    def _effects(self) -> Tensor:
+        """Scoring takes a running average, as batch norm does, since the gain makes them noisy.
+
+        Noise in the first position's effect would shift every served probability.
+        """
+        if not self.training:
+            return self.averaged
+        with torch.no_grad():
+            share = (4 / (4 + self.steps)).clamp(min=1 / AVERAGED_STEPS)
+            self.averaged.lerp_(self.effects, share)
+            self.steps.add_(1)
+        return self.effects
 
     def forward(self, logits: dict[str, Tensor], positions: Tensor) -> dict[str, Tensor]:
-        placed, by_label = {}, EFFECT_GAIN * self.effects.view(len(self._labels), -1)
+        placed, by_label = {}, EFFECT_GAIN * self._effects().view(len(self._labels), -1)
         for name, effects in zip(self._labels, by_label.unbind(), strict=True):
             placed[name] = logits[name] + (effect := effects.index_select(0, positions))
             if self.mixes is not None and name in self._binary:

@@ -178,6 +178,18 @@ def test_where_leaves_rows_out_before_their_cells_are_judged(tmp_path, capsys):
     assert f"data.where left out {600 - len(kept)} more" in capsys.readouterr().err
 
 
+def test_is_null_knows_na_in_a_column_of_numbers_but_not_in_one_of_ids(tmp_path):
+    columns = {"clicked": [0, 1, 1], "price": ["1", "NA", "2"], "country": ["NA", "de", None]}
+    pl.DataFrame(columns).write_csv(tmp_path / "log.csv")
+    settings = {
+        "data__where": "price IS NOT NULL AND country IS NOT NULL",
+        "features": {"dense": ["price"]},
+    }
+    assert prepared(small(tmp_path / "log.csv", tmp_path / "out", **settings))[
+        "number_price"
+    ].to_list() == [1]
+
+
 def test_data_missing_applies_to_cells_and_not_to_what_is_computed_from_them(tmp_path):
     pl.DataFrame({"clicked": [0, 1], "a": [3, -1], "b": 4}).write_csv(tmp_path / "log.csv")
     settings = {"data__derive": {"gap": "a - b", "twice": "2 * gap", "same": "a"}}

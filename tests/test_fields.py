@@ -284,6 +284,6 @@ def test_no_list_is_cut_by_default_and_max_length_keeps_either_end(tmp_path):
 def test_a_common_value_takes_one_bucket_and_leaves_the_rest_to_the_others(buckets, zeros, seed):
     draw = np.random.default_rng(seed)
     values = np.where(draw.random(20_000) < zeros, 0, draw.lognormal(size=20_000))
-    edges = scaling._quantile_edges(values, buckets)
+    edges = scaling.quantile_edges(values, buckets)
     sizes = np.bincount(np.searchsorted(edges, values, "right"))
     assert len(sizes) == buckets and np.ptp(sizes[1:]) <= 2

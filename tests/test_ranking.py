@@ -188,11 +188,14 @@ def positioned(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("seen", "lr"), ("seen", "dcn_v2"), ("shifted", "dcn_v2")]
+    ("kind", "name"), [("seen", "lr"), ("seen", "dcn_v2"), ("shifted", "lr"), ("shifted", "dcn_v2")]
 )
 def test_position_recovers_the_items_order_and_gaps(kind, name, tmp_path):
     log, quality = positioned(kind)
-    log.write_parquet(tmp_path / "log.parquet")
+    unknown = pl.int_range(len(log)) % 101 == 0
+    log.with_columns(slot=pl.when(unknown).then(-1).otherwise("slot")).write_parquet(
+        tmp_path / "log.parquet"
+    )
     errors, orders = {}, {}
     for position in ("slot", None):
         data = {"train": tmp_path / "log.parquet", "label": "y", "position": position}

@@ -21,6 +21,7 @@ from clickrank.pipeline.serving import predict as batch
 from clickrank.pipeline.serving.bundle import find_bundle
 from clickrank.pipeline.serving.follower import Follower
 from clickrank.pipeline.serving.http import create_app
+from clickrank.pipeline.serving.importance import LabelledSample
 from clickrank.pipeline.training import export as exporting
 from tests.support.logs import MODELS, make_log, small
 from tests.support.runs import cli, refusal, scored_rows, tensors_of

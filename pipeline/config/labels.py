@@ -68,6 +68,10 @@ def check_labels(labels: list[Label]) -> list[Label]:
                 )
             if label.kind == "binary" and not label.values:
                 label.out_of = label.out_of or condition.out_of
+            elif condition.out_of:
+                raise ValueError(
+                    f"{label.name!r} is no count, so it cannot be given an aggregated label"
+                )
             if label.out_of != condition.out_of:
                 raise ValueError(f"{label.name!r} must have the same out_of as {label.given!r}")
         earlier[label.name] = label

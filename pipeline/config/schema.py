@@ -36,7 +36,7 @@ class EvaluationSettings(Settings):
     """
     request: Columns | None = None
     """The column, or list of columns, that identifies a request. Request AUC, NDCG and MRR are
-    computed within each request's rows, and request AUC then leads in every verdict.
+    computed within each request's rows, and request AUC then decides between models.
     """
     cutoffs: list[Annotated[int, Field(gt=0, lt=10**6)]] = [10]
     """The values of k for which NDCG@k is reported."""
@@ -104,7 +104,7 @@ class DailySettings(Settings):
     """
     tolerance: NonNegativeFloat = 0.0
     """How much worse than the current model a new one may be, in each of those metrics and after
-    allowing for chance, and still be published.
+    allowing for chance, and still be published. For RMSE and MAE it is a share of the value.
     """
     keep_releases: PositiveInt = 7
     """How many published days keep their weights for `rollback`, including the current one."""

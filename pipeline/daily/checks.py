@@ -136,7 +136,7 @@ def _features(
     for number, scaling in zip(fields.features.dense, fields.scalings, strict=True):
         column = table[column_of(number).name]
         counts = np.bincount(
-            bucket_codes(column.to_numpy(), scaling) + 1, minlength=len(scaling.edges) + 2
+            bucket_codes(column.to_numpy(), scaling.edges) + 1, minlength=len(scaling.edges) + 2
         )
         shares = (counts / len(table)).round(5).tolist()
         yield number.name, FeatureStatistics(missing=shares[0], histogram=shares)

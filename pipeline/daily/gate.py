@@ -12,7 +12,7 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.metrics import LOSS, Metric, loss_metric, ranking_metric
 from clickrank.pipeline.evaluation import scores
 from clickrank.pipeline.evaluation.cautions import constant_lead, worse_than_constant
-from clickrank.pipeline.evaluation.paired import PairedRows, compare_rows, shared_level
+from clickrank.pipeline.evaluation.paired import Difference, PairedRows, compare_rows, shared_level
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.serving.scorer import Scorer
 
@@ -60,7 +60,7 @@ def objections(config: Config, current: Scorer, held_out: Split) -> Iterator[str
     The new model's scores are read from the output of `config`, where its run stored them.
     """
     index, fitted = scores.load_index(config.output), current.bundle.fitted
-    columns = fitted.fields.columns + ([fitted.positions.column] if fitted.positions else [])
+    columns = fitted.fields.columns + ["position"] * bool(fitted.positions)
     old = (_scored_by(current, t) for t in held_out.read(held_out.cover(0, held_out.rows), columns))
     tables = list(scores.in_step(old, scores.read(config.output, index.splits["valid"].files)))
 
@@ -81,7 +81,7 @@ def objections(config: Config, current: Scorer, held_out: Split) -> Iterator[str
         for metric, first, second, _ in (
             found[m.name]
             for m in metrics
-            if m.name in found and found[m.name].winner(level, config.daily.tolerance) < 0
+            if m.name in found and found[m.name].winner(level, _margin(config, found[m.name])) < 0
         ):
             path = Metric(metric.name, label if place else None)
             yield f"held-out {path} went from {first:.5f} to {second:.5f}"
@@ -90,6 +90,12 @@ def objections(config: Config, current: Scorer, held_out: Split) -> Iterator[str
             if abs(math.log(ratio.second)) > abs(math.log(ratio.first)) + slack:
                 change = f"from {ratio.first:.3f} to {ratio.second:.3f}"
                 yield f"held-out predicted over observed went {change}"
+
+
+def _margin(config: Config, difference: Difference) -> float:
+    """RMSE and MAE are in the label's unit, so for them the tolerance is a share."""
+    in_units = difference.metric.name in ("rmse", "mae")
+    return config.daily.tolerance * (difference.first if in_units else 1)
 
 
 def _scored_by(scorer: Scorer, table: pa.Table) -> pa.Table:

@@ -22,7 +22,7 @@ REQUEST_OR_SESSION = f"{names.REQUEST}|{names.SESSION}"
 ABOUT_THE_SAME = 48 * HOUR
 """A date in another zone is this close to the time that it is of."""
 TELLING_AUC = 0.65
-"""A delay that tells clicks this well is the time that the user took."""
+"""If the gap between two times predicts clicks this well, the later is the user's reaction."""
 REQUEST_LASTS = HOUR // 60
 """The rows of one request are logged within this long of each other."""
 
@@ -78,7 +78,7 @@ def _lasting_ids(roles: dict[str, Role]) -> list[np.ndarray]:
 
 
 def _event_time(roles: dict[str, Role], labels: np.ndarray) -> str | None:
-    """The time at which rows were shown. One that an item fixes, such as its upload, is not."""
+    """The time at which rows were shown. Unlike an upload time, it varies for one item."""
     ranked = []
     for name, role in roles.items():
         if role.kind == "time" and role.values is not None:
@@ -95,7 +95,7 @@ def _event_time(roles: dict[str, Role], labels: np.ndarray) -> str | None:
 
 
 def _follows(later: np.ndarray, earlier: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether a time is of something that came soon after another, and not that one unrounded."""
+    """Whether `later` records an event that followed, and is not just a finer `earlier`."""
     gaps = later - earlier
     if gaps.min() < 0 or not 0 < gaps.max() < ABOUT_THE_SAME:
         return False
@@ -137,7 +137,7 @@ def _offer_outcomes(found: Draft, roles: dict[str, Role], labels: np.ndarray) ->
         ):
             roles[name] = Role("out", reason="it names the item that was clicked")
             continue
-        # What a user or an item fixes is known beforehand, whatever it is called.
+        # A value that is the same in all of a user's or an item's rows is known beforehand.
         if role.outcome == "likely" and evidence.is_attribute(role.codes, lasting):
             continue
         if role.outcome:
@@ -149,12 +149,12 @@ def _offer_outcomes(found: Draft, roles: dict[str, Role], labels: np.ndarray) ->
 
 
 def _position(roles: dict[str, Role]) -> str | None:
-    """The place where a row was shown. One that an item fixes, such as its sales rank, is not."""
+    """The place where a row was shown. Unlike a sales rank, it varies for one item."""
     ranked = []
     for name, role in roles.items():
         numbers = role.cells.numbers if role.cells and role.kind in ("id", "number") else None
         if numbers is not None and names.is_named(name, names.POSITION):
-            small = np.nanmin(numbers) >= 0 and np.nanmax(numbers) < MOST_POSITION
+            small = np.nanmin(numbers) >= -1 and np.nanmax(numbers) < MOST_POSITION
             others = _lasting_ids({key: other for key, other in roles.items() if key != name})
             if small and not evidence.is_attribute(role.codes, others):
                 ranked.append(("position" in names.words(name), name))

@@ -80,7 +80,7 @@ def repeats(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_attribute(codes: np.ndarray, ids: list[np.ndarray]) -> bool:
-    """Whether one of the id columns fixes this one's value, as an item does its price."""
+    """Whether this column is the same in all rows of each id, in one of the id columns."""
     unusual = codes != np.bincount(codes).argmax()
     for earlier, later in map(repeats, ids):
         # A rare event is absent from most pairs of rows, so those pairs say nothing.

@@ -19,7 +19,9 @@ class Column(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True)
-    kind: Literal["label", "amount", "weight", "time", "date", "number", "id", "ids", "text"]
+    kind: Literal[
+        "label", "amount", "weight", "time", "position", "date", "number", "id", "ids", "text"
+    ]
     source: str
     is_list: bool = False
     separator: str | None = None
@@ -48,7 +50,7 @@ class Column(BaseModel):
         """Its name in the prepared files: an identifier, which Petastorm needs it to be."""
         if self.is_label:
             return numbered("label", self.place)
-        if self.kind in ("weight", "time"):
+        if self.kind in ("weight", "time", "position"):
             return self.kind
         plain = re.sub(r"\W", "_", self.source, flags=re.ASCII)
         unusual = plain != self.source or self.weighted or self.separator not in (None, "|")

@@ -30,6 +30,10 @@ class Expression(BaseModel):
     in_log: bool = False
     """Whether the training log has a column of the same name, which this one replaces."""
 
+    numeric: list[str] = []
+    """The columns that it tests with IS NULL and that hold numbers or times. `NA` is missing in
+    those, while in any other it may be an id."""
+
     @property
     def compiled(self) -> Compiled:
         try:
@@ -39,7 +43,9 @@ class Expression(BaseModel):
 
     @property
     def reads(self) -> dict[str, Reading]:
-        return dict(self.compiled.inputs.values())
+        """For each column that it reads, the type in which a derived one should be handed over."""
+        undecided = ("ordered", "epoch", "any")
+        return {n: "text" if how in undecided else how for n, how in self.compiled.inputs.values()}
 
     def compute(self, frame: pl.DataFrame, context: ParseContext) -> pl.Series:
         """Gives a value for each row. One that cannot be computed is reported, and is null."""
@@ -50,6 +56,9 @@ class Expression(BaseModel):
             alias: _read(frame[name], how, context.for_column(name))
             for alias, (name, how) in inputs.items()
         }
+        for alias, (name, how) in inputs.items():
+            if how == "any" and name in self.numeric:
+                typed[alias] = context.without_missing(typed[alias])
         pending, done, failed = [pl.DataFrame(typed or None, height=len(frame))], [], 0
         while pending:
             rows = pending.pop()
@@ -88,12 +97,19 @@ class Derivation(BaseModel):
         test = Expression(key="data.where", sql=where, used_as="truth") if where else None
         if test and test.compiled.dtype != pl.Boolean:
             raise UserError(f"data.where: {excerpt(where)} must be true or false in each row.")
+        every = list(uses.items())
         uses, columns = {**(test.reads if test else {}), **uses}, {}
         for name, sql in reversed(list(derive.items())):
             found = Expression(key=f"data.derive.{name}", sql=sql, used_as=uses.get(name, "text"))
             if later := next((other for other in found.reads if other in columns), None):
                 raise UserError(f"data.derive.{name} uses {later!r}, so it must come after that.")
             found.in_log, uses, columns[name] = name in found.reads, found.reads | uses, found
+        expressions = [*columns.values(), *filter(None, [test])]
+        every += [use for found in expressions for use in found.compiled.inputs.values()]
+        numeric = {name for name, how in every if how not in ("text", "texts", "numbers", "any")}
+        for found in expressions:
+            tested = (name for name, how in found.compiled.inputs.values() if how == "any")
+            found.numeric = sorted(numeric.intersection(tested))
         return cls(columns=dict(reversed(columns.items())), where=test)
 
     def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -169,7 +185,7 @@ def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
         for item, reason in own.problems.items():
             context.problems.setdefault(int(np.searchsorted(ends, item, "right")), reason)
         return mixed.as_lists(values, lengths)
-    if how == "text":
+    if how in ("text", "any"):
         if cells.dtype.is_integer() and not context.written.missing:  # there is nothing to tidy
             return cells.cast(pl.String)
         if "list" in mixed.by_type(cells):  # only IS NULL has a use for a list as text

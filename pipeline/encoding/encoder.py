@@ -67,7 +67,7 @@ class Encoder(BaseModel):
         """The encoder for a config. With `like`, it reads cells by that earlier encoder's rules."""
         data, evaluation = config.data, config.evaluation
         features = feature_columns(config.features)
-        roles = {"weight": data.weight, "time": data.time, "number": data.position}
+        roles = {"weight": data.weight, "time": data.time, "position": data.position}
         columns = columns_of_labels(data.all_labels)
         columns += [Column(kind=kind, source=name) for kind, name in roles.items() if name]  # type: ignore[arg-type]
         extras = [Column(kind="text", source=name) for name in evaluation.slices]
@@ -231,6 +231,9 @@ def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarr
         return numbers.parse_labels(cells, context, column.optional)
     if column.kind == "amount":
         return numbers.parse_amounts(cells, context, column.optional)
+    if column.kind == "position":  # logs write -1 for unknown, which must not pass for the first
+        (positions,) = numbers.parse_many([cells], context)
+        return np.where(positions < 0, np.nan, positions)
     if column.kind == "weight":
         return numbers.parse_weights(cells, context)
     if column.kind == "text":

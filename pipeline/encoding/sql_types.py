@@ -19,12 +19,13 @@ from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.sources.mixed import EXACT_FLOATS
 
 Reading = Literal[
-    "text", "number", "integer", "truth", "time", "ordered", "epoch", "texts", "numbers"
+    "text", "number", "integer", "truth", "time", "ordered", "epoch", "any", "texts", "numbers"
 ]
 """The ways to read a column. The last two are lists.
 
 A column that is less or greater than another may hold numbers or times. `ordered` gives the numbers
-and is null at times, and `epoch` gives every cell that can be a time as microseconds.
+and is null at times, and `epoch` gives every cell that can be a time as microseconds. `any` is for
+a column of which the expression asks only whether it is null.
 """
 DTYPES: dict[Reading, Any] = {
     "text": pl.String,
@@ -34,6 +35,7 @@ DTYPES: dict[Reading, Any] = {
     "time": pl.Datetime("us"),
     "ordered": pl.Float64,
     "epoch": pl.Float64,
+    "any": pl.String,
     "texts": pl.List(pl.String),
     "numbers": pl.List(pl.Float64),
 }
@@ -189,7 +191,7 @@ class Typer:
         return [done.get(i) or self.typed(node, otherwise) for i, node in enumerate(nodes)]
 
     def _compared(self, sides: list[Node], otherwise: Reading) -> list[Node]:
-        """A text beside a column is read as that column's cells are, as an id or as a time."""
+        """A quoted literal is tidied like the cells that it is compared with, or read as a time."""
         if any(map(_is_open, sides)):
             sides = [
                 to_node(pl.lit(_as_cells(texts)[0])) if (texts := _texts(side)) else side
@@ -243,7 +245,9 @@ class Typer:
                 return [above, to_node(to_expression(below).replace(0, None))]
             case ["StringExpr", "Slice" | "Head" | "Tail", *_]:
                 return [self.typed(n, "integer" if i else "text") for i, n in enumerate(inputs)]
-            case ["StringExpr", *_] | ["Boolean", "IsNull" | "IsNotNull"]:
+            case ["Boolean", "IsNull" | "IsNotNull"]:
+                return [self.typed(node, "any") for node in inputs]
+            case ["StringExpr", *_]:
                 return [self.typed(node, "text") for node in inputs]
             case ["ListExpr", name, *_]:
                 sums = name in ("Sum", "Mean", "Min", "Max") or (name, want) == ("Get", "number")

@@ -97,7 +97,7 @@ class Collator:
     @property
     def columns(self) -> list[str]:
         """The prepared columns that a logged row is read from, apart from its labels."""
-        return self.fields.columns + ([self._positions.column] if self._positions else [])
+        return self.fields.columns + ["position"] * bool(self._positions)
 
     def buffer(
         self,
@@ -117,7 +117,7 @@ class Collator:
         for name, (values, weights) in targets.read(table).items() if targets else ():
             floats[self._labels[name]] = np.nan_to_num(values.take(order), copy=False)
             floats[self._labels[name] + 1] = weights.take(order)
-        if self._positions and self._positions.column in table.schema.names:
+        if self._positions and "position" in table.schema.names:
             floats[self._position] = self._positions.codes(table).take(order)
         self.fields.fill_dense(table, order, {name: floats[at] for name, at in self._dense.items()})
         items = self._empty_items(sum(len(bags.hashes) for bags in all_bags))

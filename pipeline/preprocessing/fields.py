@@ -152,7 +152,7 @@ class Fields(BaseModel):
         made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
             if any(feature is other for other in self._bucketed):
-                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling)
+                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling.edges)
                 made[feature.name] = Bags(code_hashes(codes))
         for cross in features.crosses:
             made[cross.name] = _cross(cross, [made[name] for name in cross.of])
@@ -197,10 +197,10 @@ def id_fields(features: FeatureSettings) -> list[IdField]:
     return fields
 
 
-def bucket_codes(numbers: np.ndarray, scaling: Scaling) -> np.ndarray:
+def bucket_codes(numbers: np.ndarray, bounds: list[float]) -> np.ndarray:
     """Returns each number's bucket, which is how many edges it has reached, or -1 if missing."""
-    edges = np.full(1 << len(scaling.edges).bit_length(), np.inf, np.float32)
-    edges[: len(scaling.edges)] = scaling.edges
+    edges = np.full(1 << len(bounds).bit_length(), np.inf, np.float32)
+    edges[: len(bounds)] = bounds
     _find_buckets(numbers, edges, codes := np.zeros(len(numbers), np.uint64))
     return codes.view(np.int64) - np.isnan(numbers)
 

@@ -44,7 +44,7 @@ def fit(
         return stored
     cluster.expect(train.rows * len(features.names))
     fields = Fields(features=features, scalings=fit_scalings(features.dense, train, cluster))
-    outcomes = {"links": links, "positions": fit_positions(data, train, cluster)}
+    outcomes = {"links": links, "positions": fit_positions(data, train)}
     return _fit_ids(key, fields, outcomes, Counts(fields, [train], cluster), folder, None)
 
 

@@ -7,18 +7,15 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from clickrank.models.links import Link
-from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings
-from clickrank.pipeline.config.features import DenseFeature
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.fields import bucket_codes
-from clickrank.pipeline.preprocessing.scaling import Scaling, fit_scalings
+from clickrank.pipeline.preprocessing.scaling import quantile_edges
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.targets import LabelTotals
 
-MOST_POSITIONS = 256
+MOST_POSITIONS, SAMPLE_ROWS = 256, 1_000_000
 LONG_TAILED = 1.0
 """A number counts as long-tailed if its deviation is at least this many times its mean."""
 
@@ -26,26 +23,24 @@ LONG_TAILED = 1.0
 class Positions(BaseModel):
     """Numbers the positions from 0, for the first. Rare neighbours share a number."""
 
-    column: str
-    scaling: Scaling
+    edges: list[float]
 
     @property
     def count(self) -> int:
-        return len(self.scaling.edges) + 2
+        return len(self.edges) + 2
 
     def codes(self, table: pa.Table) -> np.ndarray:
         """A missing position takes the last number."""
-        return bucket_codes(table[self.column].to_numpy(), self.scaling) % self.count
+        return bucket_codes(table["position"].to_numpy(), self.edges) % self.count
 
 
-def fit_positions(data: DataSettings, train: Split, cluster: Cluster) -> Positions | None:
+def fit_positions(data: DataSettings, train: Split) -> Positions | None:
     if not data.position:
         return None
-    feature = DenseFeature(name=data.position, buckets=MOST_POSITIONS)
-    (scaling,) = fit_scalings([feature], train, cluster)
-    if not scaling.edges:
+    sample = train.sample(SAMPLE_ROWS, ["position"])["position"].to_numpy()
+    if not (edges := quantile_edges(sample, MOST_POSITIONS)):
         raise UserError(f"data.position: {data.position!r} does not vary in the training rows.")
-    return Positions(column=column_of(feature).name, scaling=scaling)
+    return Positions(edges=edges)
 
 
 def fit_links(data: DataSettings, train: Split) -> dict[str, Link]:

@@ -81,7 +81,7 @@ def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -
             mean=0 if feature.transform == "none" else mean[i],
             std=1 if feature.transform == "none" or std[i] < 1e-30 else std[i],
             has_missing=count[i] < train.impressions,
-            edges=feature.edges or _quantile_edges(sample[i], feature.buckets or DEFAULT_BUCKETS),
+            edges=feature.edges or quantile_edges(sample[i], feature.buckets or DEFAULT_BUCKETS),
         )
         for i, feature in enumerate(features)
     ]
@@ -113,7 +113,7 @@ def _measure(
     return np.array(moments), np.concatenate(sample, axis=1)
 
 
-def _quantile_edges(sample: np.ndarray, buckets: int) -> list[float]:
+def quantile_edges(sample: np.ndarray, buckets: int) -> list[float]:
     """Cuts the values into buckets of about equal size.
 
     A value that is commoner than a bucket's share counts as just that share. Otherwise the zeros

@@ -55,7 +55,7 @@ class LabelledSample:
                 read.insert(0, label)
         optional = {"optional": len(origin.labels) > 1}
         columns = [column.model_copy(update=optional) for column in columns_of_labels(read)]
-        columns += [Column(kind="number", source=origin.position)] if origin.position else []
+        columns += [Column(kind="position", source=origin.position)] if origin.position else []
         derivation = scorer.encoder.derivation.model_copy(update={"as_sent": False})
         encoder = scorer.encoder.model_copy(
             update={

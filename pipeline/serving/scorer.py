@@ -182,8 +182,8 @@ class Scorer:
 
     def logits_by_label(self, table: pa.Table, as_logged: bool = False) -> dict[str, np.ndarray]:
         """Calibrated logits, at the first position or, with `as_logged`, at the rows' own."""
-        if not as_logged and (positions := self.bundle.fitted.positions):
-            table = table.select([name for name in table.schema.names if name != positions.column])
+        if not as_logged and "position" in table.schema.names:
+            table = table.drop_columns("position")
         # Looking ids up takes several times their size, which matters where lists are long.
         step = max(len(table) * ENCODED_BYTES_AT_ONCE // max(table.nbytes, 1), 1)
         starts = range(0, max(len(table), 1), step)
