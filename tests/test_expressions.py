@@ -271,6 +271,15 @@ def test_predict_refuses_a_log_with_neither_a_derived_column_nor_its_inputs(deri
         predict.main(str(folder / "bundle"), str(log), str(tmp_path / "out.csv"), [], 0, [])
 
 
+def test_predict_where_refuses_a_log_that_lacks_a_column_of_the_condition(derived, tmp_path):
+    folder, rows, _ = derived
+    rows.drop("country").write_csv(log := tmp_path / "log.csv")
+    with pytest.raises(UserError, match="no column 'country'"):
+        predict.main(
+            str(folder / "bundle"), str(log), str(tmp_path / "out.csv"), [], 0, [], where=True
+        )
+
+
 def test_explain_derives_the_label_and_names_derived_ids(derived, capsys):
     folder, rows, _ = derived
     explain.main(str(folder / "bundle"), str(folder / "test.csv"), 50, 5000, [])

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from clickrank.models.settings import Settings
+from clickrank.models.settings import Named, Settings
 from clickrank.pipeline.errors import suggestion
 
 MAX_LIST_LENGTH = 10_000
@@ -16,7 +16,7 @@ TableRows = Annotated[int, Field(gt=0, le=MAX_TABLE_ROWS // 2)]
 ListLength = Annotated[int, Field(gt=0, le=MAX_LIST_LENGTH)]
 
 
-class Feature(Settings):
+class Feature(Named):
     """What dense and sparse features have in common: a name, and a column to read.
 
     The two are separate so that one column can give several features, such as a time's hour and its
@@ -27,11 +27,6 @@ class Feature(Settings):
     """The feature's name. It is also the column to read, unless `column` is set."""
     column: str | None = None
     """The column to read, if not `name`. In JSON and Parquet, `a.b` names a nested field."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | int) else value
 
     @property
     def source(self) -> str:

@@ -1,17 +1,17 @@
 """Defines the entries of `data.labels`."""
 
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from clickrank.models.settings import Settings
+from clickrank.models.settings import Named
 from clickrank.pipeline.errors import suggestion
 
 MOST_LABELS = 16
 
 
-class Label(Settings):
+class Label(Named):
     """One outcome that the model learns to predict. A bare name is short for `{name: ...}`."""
 
     name: str = Field(min_length=1)
@@ -35,11 +35,6 @@ class Label(Settings):
     """
     weight: NonNegativeFloat = 1.0
     """How much this label counts in the loss. `serving.weights` is what counts in a ranking."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | int) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

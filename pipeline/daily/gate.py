@@ -74,17 +74,14 @@ def objections(config: Config, current: Scorer, held_out: Split) -> Iterator[str
     for place, (label, metrics) in enumerate(gated(config).items()):
         links = current.bundle.layout.links[label], index.links[label]
         measured = list(dict.fromkeys([*metrics, CALIBRATION]))
-        found = compare_rows(partial(paired, label), links, measured, held_out.rows)[
-            0, 0
-        ].differences
+        whole = compare_rows(partial(paired, label), links, measured, held_out.rows)[0, 0]
+        found = whole.differences
         level = shared_level(LEVEL, len(index.labels) - 1) if place else LEVEL
-        for metric, first, second, _ in (
-            found[m.name]
-            for m in metrics
-            if m.name in found and found[m.name].winner(level, _margin(config, found[m.name])) < 0
-        ):
-            path = Metric(metric.name, label if place else None)
-            yield f"held-out {path} went from {first:.5f} to {second:.5f}"
+        for metric in metrics:
+            difference = found.get(metric.name)
+            if difference and difference.winner(level, _margin(config, difference)) < 0:
+                path = Metric(metric.name, label if place else None)
+                yield f"held-out {path} went from {difference.first:.5f} to {difference.second:.5f}"
         if not place and links[0].kind == "binary" and (ratio := found.get(CALIBRATION.name)):
             slack = CALIBRATION_SLACK + STANDARD_ERRORS / math.sqrt(held_out.clicks)
             if abs(math.log(ratio.second)) > abs(math.log(ratio.first)) + slack:

@@ -99,13 +99,10 @@ def _take(
             metrics = launch(job.config.train, lambda: claimed(job)) or {}
             for warning in metrics["warnings"]:
                 progress.say(f"Warning: {warning}")
-            reasons = (
-                []
-                if forced
-                else list(
-                    gate.no_better_than_constant(metrics["valid"]["labels"], job.splits.valid)
-                )
-            )
+            reasons: list[str] = []
+            if not forced:
+                figures = metrics["valid"]["labels"]
+                reasons += gate.no_better_than_constant(figures, job.splits.valid)
             if current and not forced:
                 reasons += gate.objections(job.config, current, job.splits.valid)
         except NotFinite as error:

@@ -1,9 +1,13 @@
 """Measures, on a sample, how a column relates to the label and to others, to guess its role."""
 
+from typing import Literal
+
 import numpy as np
 import polars as pl
 
 from clickrank.pipeline.evaluation import leaks
+
+Outcome = Literal["", "likely", "sure"]
 
 SURE_ROWS = 50
 """If all the rows with some value are clicked, that counts as a leak when it is less likely to
@@ -20,21 +24,22 @@ SORTED_CORRELATION = 0.9
 FEWEST_PAIRS, TRIAL_ROWS = 20, 200
 
 
-def gives_label_away(cells: leaks.Cells, labels: np.ndarray) -> bool:
-    """Whether a column predicts the label so well that it was probably recorded after the click."""
-    if not leaks.can_judge(labels):
-        return False
-    # A column also leaks if only clicked rows have a value in it, as with a purchase or its time.
-    # Its AUC may still be low, so each such set of rows is tested on its own.
-    marks = cells.marks()
-    sure = any(labels[m].all() and labels.mean() ** m.sum() < 0.5**SURE_ROWS for m in marks)
-    return sure or cells.auc(labels) >= leaks.GIVEAWAY_AUC
+def outcome(cells: leaks.Cells, labels: np.ndarray) -> Outcome:
+    """How strongly the labels suggest that a column was recorded after the click."""
+    if leaks.can_judge(labels):
+        # A column also leaks if only clicked rows have a value in it, as with a purchase or its
+        # time. Its AUC may still be low, so each such set of rows is tested on its own.
+        marks, alone = cells.marks(), cells.auc(labels)
+        sure = any(labels[m].all() and labels.mean() ** m.sum() < 0.5**SURE_ROWS for m in marks)
+        if sure or alone >= leaks.GIVEAWAY_AUC:
+            return "sure"
+        if cells.numbers is not None and alone >= OUTCOME_AUC:
+            return "likely"
+    return "likely" if _follows_click(cells, labels) else ""
 
 
-def follows_click(cells: leaks.Cells, labels: np.ndarray) -> bool:
-    """Whether the rows with a high value, or with any but 0, are nearly all clicked."""
-    if cells.numbers is not None and leaks.can_judge(labels) and cells.auc(labels) >= OUTCOME_AUC:
-        return True
+def _follows_click(cells: leaks.Cells, labels: np.ndarray) -> bool:
+    """Whether the rows with any value but 0 are nearly all clicked."""
     for mark in cells.marks()[: 1 if cells.numbers is None else 2]:
         counts = np.bincount(2 * mark + labels.astype(int), minlength=4) + 0.5
         ratio = counts[0] * counts[3] / (counts[1] * counts[2])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -47,7 +47,7 @@ class Role(NamedTuple):
     cells: leaks.Cells | None = None
     text: pl.Series | None = None
     """Each sampled row's id as text, or its list of them."""
-    outcome: Literal["", "likely", "sure"] = ""
+    outcome: evidence.Outcome = ""
     """Whether the column seems to be known only after the click. If not, it is of its `kind`."""
     features: list[dict[str, str]] = []
     """For a time, the parts of it that become features."""
@@ -117,11 +117,10 @@ class SampledColumn:
         cells = leaks.Cells(codes, values if is_number else None, self._present)
         role = self._kind(values if is_number else None, ambiguous, bool(unreadable.problems))
         role = role._replace(cells=cells, text=text if role.text is None else role.text)
-        if evidence.gives_label_away(cells, self._labels):
-            return role._replace(outcome="sure")
+        if outcome := evidence.outcome(cells, self._labels):
+            return role._replace(outcome=outcome)
         named = names.names_an_outcome(self._cells.name) and (is_number or self._distinct == 2)
-        likely = named or evidence.follows_click(cells, self._labels)
-        return role._replace(outcome="likely") if likely else role
+        return role._replace(outcome="likely") if named else role
 
     def _kind(self, values: np.ndarray | None, ambiguous: bool, inexact: bool) -> Role:
         if time := self._time(values):
@@ -201,7 +200,7 @@ class SampledColumn:
         if text.str.contains(r"^[^:]+:\d*\.\d+$").mean() > 0.9:  # type: ignore[operator]
             options["weight_separator"] = ":"
         cells = leaks.Cells(leaks.codes_of(lengths), None, lengths > 0)
-        sure = evidence.gives_label_away(cells, self._labels)
+        sure = evidence.outcome(cells, self._labels) == "sure"
         listed = mixed.as_lists(ids.canonical(text, context), lengths)
         return Role("list", options, values=lengths, text=listed, outcome="sure" if sure else "")
 

@@ -61,8 +61,9 @@ class ParseContext:
         That key is about how a log writes features. Even if it lists 0, a label of 0 is still a
         label, and a difference of 0 is still a number.
         """
-        written = self.written.model_copy(update={"missing": []})
-        return replace(self, written=written) if self.written.missing else self
+        if not self.written.missing:
+            return self
+        return replace(self, written=self.written.model_copy(update={"missing": []}))
 
     def for_column(self, name: str) -> Self:
         return self.literal() if name in self.computed else self

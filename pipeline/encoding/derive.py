@@ -114,7 +114,7 @@ class Derivation(BaseModel):
 
     def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
         """Returns the derived columns that `names` depend on, in order, and the raw ones."""
-        raw = dict.fromkeys([*names, *(self.where.reads if self.where else ())])
+        raw = dict.fromkeys(names)
         derived: list[str] = []
         for name, expression in reversed(self.columns.items()):
             if name in raw:
@@ -167,7 +167,7 @@ class Derivation(BaseModel):
         """Marks the rows where `where` is true, and those where it could not be computed."""
         assert self.where
         own = context.scratch()
-        frame = self.model_copy(update={"where": None}).apply(frame, self.where.reads, own)
+        frame = self.apply(frame, self.where.reads, own)
         own = replace(own, computed=self.computed)
         truth = _read(self.where.compute(frame, own), "truth", own.literal())
         kept = truth.fill_null(False).to_numpy(writable=True)
@@ -191,11 +191,9 @@ def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:
         if "list" in mixed.by_type(cells):  # only IS NULL has a use for a list as text
             return mixed.to_text(cells)
         return ids.canonical(ids.as_text(cells, context), context).replace("", None)
-    if how == "time":
-        moments = pl.Series(times.parse(cells, context, calendar=True))
-        return moments.replace(times.MISSING, None).cast(DTYPES[how])
-    if how == "epoch":
-        moments = pl.Series(times.parse(cells, context.scratch(), calendar=False))
+    if how in ("time", "epoch"):
+        strict = how == "time"
+        moments = pl.Series(times.parse(cells, context if strict else context.scratch(), strict))
         return moments.replace(times.MISSING, None).cast(DTYPES[how])
     if how == "ordered":
         values = _read(cells, "number", own := context.scratch())

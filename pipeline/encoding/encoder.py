@@ -118,16 +118,22 @@ class Encoder(BaseModel):
         return list(dict.fromkeys(name for c in self.columns + self.extras for name in c.sources))
 
     @property
+    def _used(self) -> list[str]:
+        """The sources, and the columns that `where` reads."""
+        where = self.derivation.where
+        return self.sources + list(where.reads if where else ())
+
+    @property
     def inputs(self) -> list[str]:
         """The raw columns from which all of those can be had."""
-        return self.derivation.needed(self.sources)[1]
+        return self.derivation.needed(self._used)[1]
 
     @property
     def wanted(self) -> Wanted:
         """The raw columns to read. Ask `lacking` whether enough of the optional ones were found."""
-        derived, raw = self.derivation.needed(self.sources)
+        derived, raw = self.derivation.needed(self._used)
         sendable = [name for name in derived if self.derivation.may_be_sent(name)]
-        required = self.derivation.lacking(self.sources, raw)
+        required = self.derivation.lacking(self._used, raw)
         labels = (column.source for column in self.columns if column.is_label)
         return Wanted(
             names=raw + sendable,
@@ -137,7 +143,7 @@ class Encoder(BaseModel):
 
     def lacking(self, absent: Iterable[str]) -> set[str]:
         """Those of a log's absent columns without which its rows cannot be encoded."""
-        return self.derivation.lacking(self.sources, set(absent))
+        return self.derivation.lacking(self._used, set(absent))
 
     def encode(
         self, frame: pl.DataFrame, hints: Hints = NO_HINTS
@@ -200,9 +206,8 @@ def _refuse_leaks(
     derivation: Derivation, features: list[Column], labels: list[str], position: str | None
 ) -> None:
     """A feature that is derived from a label, or from the position, is not known at scoring."""
-    unfiltered = derivation.model_copy(update={"where": None})
     for name in (name for column in features for name in column.sources):
-        derived, raw = unfiltered.needed([name])
+        derived, raw = derivation.needed([name])
         if used := next((n for n in (*labels, position) if n in derived + raw and n != name), None):
             raise UserError(f"features: {name!r} is derived from {used!r}, which scoring lacks.")
 

@@ -235,7 +235,7 @@ class Typer:
                 return self._among(*inputs)
             case ["ListExpr", "Contains", *_]:
                 return self._among(*inputs[::-1])[::-1]
-            case ["Sql", "Compare", *_] | ["Sql", "Binary", "Lt" | "LtEq" | "Gt" | "GtEq"]:
+            case ["Sql", "Binary", "Lt" | "LtEq" | "Gt" | "GtEq"]:
                 return self._compared(inputs, "ordered")
             case ["Sql", "Binary", "Eq" | "NotEq"]:
                 return self._compared(inputs, "text")
