@@ -71,7 +71,7 @@ def test_equal_models_get_a_winner_one_time_in_twenty(names, options):
 
 def test_a_worse_model_loses():
     for names, number in ((["auc", "logloss", "mrr"], False), (["rmse", "r2", "ndcg"], True)):
-        found = simulated(0, names, worse=4, number=number)
+        found = simulated(0, names, worse=2, number=number)
         assert [found[name].winner(0.95) for name in names] == [-1] * 3
 
 

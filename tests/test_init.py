@@ -217,7 +217,7 @@ def test_a_label_of_any_two_values_is_drafted_and_a_third_is_a_bad_row():
 )
 def test_the_real_logs_run_as_drafted(log, label, rows, low, high, shared):
     cli("init", shared / "data" / log, "--label", label)
-    cli("run", "run.yaml", "output=out", "model.name=lr", "train.epochs=3")
+    cli("run", "run.yaml", "output=out", "model.name=lr", "train.epochs=1")
     metrics = metrics_of("out")
     assert sum(metrics[split]["rows"] for split in ("train", "valid", "test")) == rows
     assert low < metrics["test"]["auc"] < high and not metrics["warnings"]
