@@ -28,12 +28,12 @@ lint: install
 	$(BIN)/lint-imports
 
 # The servers that some tests need, and Petastorm's environment. Without them, those skip.
-tools: install .tools/conda/bin/weed
+tools: install .tools/conda/bin/valkey-server
 	$(BIN)/python -m benchmarks.environments petastorm
 
-.tools/conda/bin/weed:
+.tools/conda/bin/valkey-server:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge \
-		seaweedfs etcd kubernetes-server kubernetes-client kustomize
+		seaweedfs etcd kubernetes-server kubernetes-client kustomize valkey-server
 
 gpu-check: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

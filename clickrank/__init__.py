@@ -59,8 +59,13 @@ def export(
     export(checked.output, checked_uri(fspath(to)), tables, checked.serving.weights)
 
 
-def load(bundle: Path, *, threads: int | None = None, verify: bool = True) -> Scorer:
-    """Opens a bundle for scoring. `verify=False` skips reading all of it to check its checksums."""
+def load(
+    bundle: Path, *, threads: int | None = None, verify: bool = True, state: str | None = None
+) -> Scorer:
+    """Opens a bundle for scoring. `verify=False` skips reading all of it to check its checksums.
+
+    `state` is the URL of a Valkey server in which to keep the events that `observe` is given.
+    """
     from clickrank.pipeline.serving.scorer import Scorer
 
-    return Scorer.load(fspath(bundle), threads, verify)
+    return Scorer.load(fspath(bundle), threads, verify, state)

@@ -156,11 +156,17 @@ def serve(
     max_body_mb: Annotated[float, typer.Option(min=0.001)] = 16,
     poll: Annotated[float, typer.Option(min=0.05, help="Seconds between looks at BUNDLE.")] = 2,
     threads: Annotated[int | None, typer.Option(min=1, help="For one request's head.")] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="CLICKRANK_STATE", help="Keep events in this Valkey server."
+        ),
+    ] = None,
 ) -> None:
-    """Serve /predict and /rank over HTTP, following changes to the bundle."""
+    """Serve /predict, /rank and /events over HTTP, following changes to the bundle."""
     from clickrank.jobs import serve
 
-    serve.main(bundle, host, port, max_rows, int(max_body_mb * 1e6), poll, threads)
+    serve.main(bundle, host, port, max_rows, int(max_body_mb * 1e6), poll, threads, state)
 
 
 @app.command()

@@ -9,9 +9,11 @@ from clickrank.pipeline.config.data import CATALOG_SCHEME, FileFormat
 from clickrank.pipeline.config.load import changed, checked_source, with_overrides
 from clickrank.pipeline.drafting.draft import draft
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.job import with_counters
 from clickrank.pipeline.preprocessing.logs import prepare
 from clickrank.pipeline.preprocessing.manifest import MANIFEST, Manifest, prepared_folder
 from clickrank.pipeline.preprocessing.profile import profile
+from clickrank.pipeline.preprocessing.side_tables import unmatched_shares
 from clickrank.pipeline.preprocessing.splitting import make_splits
 from clickrank.pipeline.workspace import in_use
 
@@ -27,9 +29,12 @@ def main(path: str, label: str | None, overrides: list[str]) -> None:
             exits.enter_context(in_use(config))
             folder, manifest = prepared_folder(config), prepare(config, cluster)
         splits = make_splits(manifest.config.data, manifest, folder, scratch, cluster)
+        _, splits = with_counters(manifest, splits, folder, cluster)
         chosen = defaults.choose(manifest.config, splits.train)
         found = list(profile(defaults.filled(manifest.config, chosen), splits, cluster))
     print_splits(splits, manifest.config.data)
+    for place, share in unmatched_shares(manifest.encoder, manifest.files).items():
+        show(f"Unmatched in {manifest.config.data.join[place].table[0]}: {percent(share)} of rows")
     print()
     header = ["feature", "kind", "missing", "distinct", "coverage", "unseen in valid"]
     rows = (

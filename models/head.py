@@ -65,7 +65,7 @@ class Inputs:
         self.dense = dense
         """[batch, width] for each group of dense values."""
         self.sequences = sequences
-        """One for each feature in `Needs.sequences`."""
+        """One for each feature in `Needs.sequences`, and for each history that is attended to."""
         self.real = real
         """[batch]: 1 for a row of the log and 0 for padding. None if no rank has padding."""
 
@@ -90,9 +90,14 @@ class Inputs:
         parts = self.vectors.split(self._shape.dims, dim=1) if self._shape.pooled else ()
         return dict(zip(self._shape.pooled, parts, strict=True))
 
+    def add_to_pooled(self, corrections: dict[str, Tensor]) -> None:
+        """Adds to some fields' pooled vectors. The network does so before the head reads them."""
+        parts = [v + corrections[n] if n in corrections else v for n, v in self.pooled.items()]
+        self._vectors = torch.cat(parts, dim=1)
+
     @property
     def numbers(self) -> Tensor:
-        """[batch, numbers]: the scaled numbers, then a flag for each one that can be missing."""
+        """[batch, numbers]: the scaled numbers, a flag for each that can be missing, any vectors."""
         return self.dense[NUMBERS]
 
     def joined(self) -> Tensor:

@@ -48,6 +48,8 @@ class Field(BaseModel):
     TorchRec cannot look one table up both pooled and unpooled. With a field for each position, a
     sequence can still share its table with any other feature.
     """
+    penalized: bool = True
+    """Whether its lookups pay the penalty. A history's do not, since they were never counted."""
 
 
 class Pairs(BaseModel):
@@ -127,6 +129,8 @@ class Layout(BaseModel):
     weighted: bool
     """Whether any ids have weights. If so, every id is given one."""
     pairs: Pairs | None = None
+    attention: dict[str, str] = {}
+    """Maps each history that is attended to, to the field of its candidate."""
 
     @model_validator(mode="before")
     @classmethod

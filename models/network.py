@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from clickrank.models.attention import Attention
 from clickrank.models.head import Head, IdSequence, Inputs
 from clickrank.models.layout import NUMBERS, Layout
 from clickrank.models.losses import conditioned
@@ -93,6 +94,8 @@ class Network(nn.Module):
         self.head, self.labels, self.links = head, layout.labels, layout.links
         self.bias = nn.Parameter(torch.tensor(base_logits or [0.0] * len(self.labels)))
         self.position = PositionBias(layout) if layout.positions else None
+        self._attended = layout.attention
+        self.attention = nn.ModuleList(Attention(layout.shape.pooled[n]) for n in layout.attention)
         self._linear_numbers, self._deep_numbers = layout.linear_numbers, layout.deep_numbers
         count = len(self.labels) * len(layout.linear_numbers)
         self.number_weights = nn.Parameter(torch.zeros(count)) if count else None
@@ -118,6 +121,14 @@ class Network(nn.Module):
             weights = self.number_weights.view(len(self.labels), -1)
             weighted = _columns(numbers, self._linear_numbers)[:, None] * weights
             inputs.linears = inputs.linears + NUMBER_GAIN * weighted.sum(2)
+        if self._attended:
+            vectors, pairs = inputs.pooled, zip(self._attended.items(), self.attention, strict=True)
+            inputs.add_to_pooled(
+                {
+                    history: attend(vectors[candidate], inputs.sequences[history])
+                    for (history, candidate), attend in pairs
+                }
+            )
         logits = self.head(inputs)
         return logits if isinstance(logits, dict) else {self.labels[0]: logits}, cost
 

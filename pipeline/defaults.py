@@ -33,8 +33,13 @@ def choose(config: Config, train: Split) -> dict[str, Any]:
     # Buckets cost a lookup each. A deep model can learn their curves from a large log anyway.
     buckets = rarer_class >= CLICKS_FOR_BUCKETS and not (spec.deep and large)
     transform = "log+bucket" if buckets or not features.sparse else "log"
-    transforms = {f"features.dense.{i}.transform": transform for i in range(len(features.dense))}
-    fields = len(id_fields(filled(config, transforms).features))
+    numbers = [f"dense.{i}" for i, feature in enumerate(features.dense) if not feature.size]
+    transforms = {f"features.{key}.transform": transform for key in numbers}
+    # A counter has many numbers, and a deep model overfits their buckets. It needs one id, though.
+    plain = spec.deep and (features.sparse or numbers)
+    for place in range(len(features.counters)):
+        transforms[f"features.counters.{place}.transform"] = "log" if plain else transform
+    fields = len(id_fields(filled(config, transforms).features.flat))
     batch = given.batch_size or _batch_size(rows)
     epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)

@@ -16,6 +16,8 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import DataSettings, FileFormat
 from clickrank.pipeline.config.load import changed, flatten, to_yaml
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.features import counted
+from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.preprocessing.fit import fit
 from clickrank.pipeline.preprocessing.fitted import (
     KEY,
@@ -27,7 +29,13 @@ from clickrank.pipeline.preprocessing.fitted import (
     slots_uri,
 )
 from clickrank.pipeline.preprocessing.logs import EarlierRun, prepare
-from clickrank.pipeline.preprocessing.manifest import Manifest, prepared_folder
+from clickrank.pipeline.preprocessing.manifest import (
+    MANIFEST,
+    SPLITS,
+    Manifest,
+    parts_of,
+    prepared_folder,
+)
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.splitting import Splits, held_out_shares, make_splits
 from clickrank.pipeline.preprocessing.synonyms import with_synonyms
@@ -38,6 +46,7 @@ MAY_CHANGE = [
     *(f"data.{key}" for key in FileFormat.model_fields),
     *(f"data.{key}" for key in ("train", "valid", "test", "max_bad_rows", "allow_copies")),
     *(f"train.{key}" for key in ("workers", "device", "precision", "timeout", "restarts")),
+    *(f"data.join.*.{key}" for key in ("table", "format", "columns", "separator", "encoding")),
     "train.kernels",
     "train.*checkpoint*",
     "sharding.tables*",
@@ -103,10 +112,30 @@ def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None)
         )
     if trained:
         _check_same_rows(config, splits, trained)
+    manifest, splits = with_counters(manifest, splits, prepared_folder(config), cluster)
     config, chosen = with_defaults(config, splits.train)
     fitted = storage.load(fitted_uri(folder, trained.fitted), Fitted) if trained else None
     fitted = fitted or fit(config.features, config.data, splits.train, folder, cluster)
     return Job(config, chosen, manifest, splits, fitted, time.perf_counter() - started)
+
+
+def with_counters(
+    manifest: Manifest, splits: Splits, prepared: str, cluster: Cluster
+) -> tuple[Manifest, Splits]:
+    """Computes any counters and histories, over all rows of all splits and before downsampling."""
+    if (tracking := Tracking.of(manifest.config, manifest.encoder.request)) is None:
+        return manifest, splits
+    parts = parts_of(list({storage.identity(file.uri): file for file in manifest.files}.values()))
+    name = manifest.counted or counted.count(
+        tracking, prepared, parts, splits.train.segments, cluster
+    )
+    if not manifest.counted:
+        manifest = manifest.model_copy(update={"counted": name})
+        storage.save(storage.join(prepared, MANIFEST), manifest)
+    named: dict[str, Split] = {
+        split: counted.split_with_counted(getattr(splits, split), name) for split in SPLITS
+    }
+    return manifest, splits.model_copy(update=named)
 
 
 def _splits_off(data: DataSettings) -> bool:
@@ -195,6 +224,7 @@ def for_evaluation(config: Config) -> Job:
     with Cluster() as cluster:
         manifest = prepare(config, cluster, earlier)
         splits = make_splits(as_split, manifest, prepared_folder(config), folder, cluster)
+        manifest, splits = with_counters(manifest, splits, prepared_folder(config), cluster)
     if split_off and splits.train.identity != trained.train_identity:
         raise UserError(
             f"data.train has changed since {config.output} was trained, so rows split off from it "

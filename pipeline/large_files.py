@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from itertools import count, groupby, takewhile
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline import storage
@@ -62,3 +63,10 @@ def on_disk(uri: str) -> Iterator[str]:
         path = os.path.join(folder, storage.name_of(uri))
         storage.write(path, stream(uri))
         yield path
+
+
+def mapped(path: str) -> np.ndarray:
+    """A local file's bytes, memory-mapped. An empty file cannot be mapped, so it is not."""
+    return (
+        np.asarray(np.memmap(path, np.uint8, "r")) if os.path.getsize(path) else np.empty(0, "u1")
+    )

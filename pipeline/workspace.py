@@ -11,7 +11,9 @@ from clickrank.pipeline import ownership, storage
 from clickrank.pipeline.checkpoints.index import Checkpoints
 from clickrank.pipeline.checkpoints.lease import LEASE
 from clickrank.pipeline.config import Config
+from clickrank.pipeline.encoding.joins import SIDE_TABLE_FILE
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.features import counted
 from clickrank.pipeline.preprocessing.fitted import SHARED_FITS
 from clickrank.pipeline.preprocessing.manifest import (
     JOURNAL,
@@ -89,9 +91,8 @@ def _clean_prepared(config: Config) -> None:
     latest = storage.load(storage.join(folder, MANIFEST), Manifest)
     if latest is None or ownership.is_held(output, "prepared"):
         return
-    named = [
-        file for manifest in (latest, trained_on(output)) if manifest for file in manifest.files
-    ]
+    manifests = [manifest for manifest in (latest, trained_on(output)) if manifest]
+    named = [file for manifest in manifests for file in manifest.files]
     encoders, journal = {file.encoder for file in named}, load_journal(folder)
     reusable = {key: file for key, file in journal.files.items() if file.encoder in encoders}
     if len(reusable) < len(journal.files):
@@ -99,9 +100,17 @@ def _clean_prepared(config: Config) -> None:
         # that are about to be deleted.
         storage.save(storage.join(folder, JOURNAL), Journal(files=reusable))
     needed = {name for file in (*named, *reusable.values()) for name in file.stored_names}
-    unneeded = [name for name in stored - needed if re.fullmatch(PREPARED_FILE, name)]
+    needed |= {table.file for m in manifests for table in m.encoder.expansion.tables}
+    passes = {None, *(manifest.counted for manifest in manifests)}
+    unneeded = [
+        name
+        for name in stored - needed
+        if re.fullmatch(PREPARED_FILE, name)
+        or counted.folder_of(name) not in passes
+        or (re.fullmatch(SIDE_TABLE_FILE, name) and name[: name.index(".arrow") + 6] not in needed)
+    ]
     for name in unneeded if unneeded and not ownership.is_held(output, "prepared") else ():
-        if not name.endswith(".parquet") or _is_a_part(storage.join(folder, name)):
+        if "/" in name or _is_a_part(storage.join(folder, name)):
             storage.delete(storage.join(folder, name))
 
 

@@ -12,12 +12,14 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from clickrank.models.settings import Settings, Share
 from clickrank.pipeline.config.labels import MOST_LABELS, Label, check_labels
+from clickrank.pipeline.config.tracked import as_list
 
 CATALOG_SCHEME = "iceberg://"
 
@@ -184,6 +186,67 @@ class SplitSettings(Settings):
         return self
 
 
+class ExplodedList(Settings):
+    """A list that has an item for each of a request's candidates. A bare name is its `column`."""
+
+    column: str
+    """The column with the lists."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """The text at which its cells are split, if they are neither typed nor printed lists."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"column": value} if isinstance(value, str | int) else value
+
+
+def _paired(value: Any) -> Any:
+    """A name, or a list of names, is short for a mapping of each name to itself."""
+    value = as_list(value)
+    plain = isinstance(value, list) and all(isinstance(name, str | int) for name in value)
+    return {name: name for name in value} if plain else value
+
+
+class Join(Settings):
+    """A side table, whose columns are added to each row of the log that has the same key."""
+
+    table: Sources
+    """The table: a file, glob, folder, table or URI, or a list of them, in any log format."""
+    key: Annotated[dict[str, str], BeforeValidator(_paired), Field(min_length=1)]
+    """The column, or list of columns, to match rows by. Where the names differ, it maps the log's
+    to the table's, as in `{article: article_id}`.
+    """
+    as_of: str | None = None
+    """The table's column with the time from which each of its rows holds. A key may then have many
+    rows, and a row of the log takes the latest that is not after its `data.time`.
+    """
+    prefix: str = ""
+    """Text to put before the names of the table's columns, to tell them from the log's."""
+    format: str = "auto"
+    """As `data.format`, for this table."""
+    columns: list[str] | None = None
+    """The names of the table's columns, if it is a delimited file with no header."""
+    separator: str | None = None
+    """As `data.separator`, for this table."""
+    encoding: str | None = None
+    """As `data.encoding`, which is the default."""
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        try:
+            self.file_format(FileFormat())
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{first['loc'][0]}: {first['msg']}") from None
+        return self
+
+    def file_format(self, log: FileFormat) -> FileFormat:
+        """How the table is written. Its cells follow the log's conventions, but not its files."""
+        own = self.model_dump(include={"format", "columns", "separator"})
+        own |= {"encoding": self.encoding or log.encoding, "quoted": True, "escape": "auto"}
+        return FileFormat.model_validate(log.model_dump() | own)
+
+
 class DataSettings(FileFormat):
     """The `data` section: which logs to read, which columns have special roles, and how to split.
 
@@ -199,6 +262,14 @@ class DataSettings(FileFormat):
     test: Sources | None = None
     """The test log: a file, glob, folder, table or URI, or a list of them. By default, test rows
     are split off from `data.train`, unless `data.valid` is given.
+    """
+    explode: Annotated[dict[str, ExplodedList], BeforeValidator(_paired)] = {}
+    """Turns a row for each request into a row for each candidate. It maps new columns to the lists
+    that they take their values from, as in `{article: articles_shown}`. Several lists go in step.
+    """
+    join: list[Join] = []
+    """Side tables, which are joined in order after `explode` and before `derive`. Each is a mapping
+    with the keys of `data.join`.
     """
     derive: dict[str, Sql] = {}
     """New columns, each computed by an SQL expression such as `rating >= 4` from the row's columns
@@ -219,8 +290,8 @@ class DataSettings(FileFormat):
     weight: str | None = None
     """The column with each row's weight, which counts in both the loss and the metrics."""
     time: str | None = None
-    """The column with each row's time. A split by time needs it, and `daily` uses it to find a
-    day's latest rows.
+    """The column with each row's time. A split by time, counters, histories and `as_of` need it,
+    and `daily` uses it to find a day's latest rows.
     """
     position: str | None = None
     """The column with the place, as a number, at which the row was shown. It explains clicks in
@@ -248,6 +319,8 @@ class DataSettings(FileFormat):
     def _can_split(self) -> Self:
         if self.split.by == "time" and not self.time:
             raise ValueError("split.by is time, so data.time must name a column")
+        if any(join.as_of for join in self.join) and not self.time:
+            raise ValueError("a join has as_of, so data.time must name a column")
         if not (self.label or self.labels):
             raise ValueError("the key data.label is required, or else data.labels")
         main = self.all_labels[0]

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from clickrank.models.settings import Named, Settings
+from clickrank.pipeline.config.tracked import CounterSettings, Duration, HistorySettings, Transform
 from clickrank.pipeline.errors import suggestion
 
 MAX_LIST_LENGTH = 10_000
+MOST_TRACKED = 64
+DEFAULT_REFRESH = "5m"
 MAX_TABLE_ROWS = 2**31 - 1  # An embedding table's row numbers are stored as int32.
 
-Transform = Literal["log", "standard", "none", "bucket", "log+bucket"]
 TableRows = Annotated[int, Field(gt=0, le=MAX_TABLE_ROWS // 2)]
 ListLength = Annotated[int, Field(gt=0, le=MAX_LIST_LENGTH)]
 
@@ -50,9 +52,15 @@ class DenseFeature(Feature):
     """Bucket edges to use in place of quantiles, in rising order. A number equal to an edge goes
     into the bucket above it.
     """
+    size: ListLength | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Makes the feature a vector, such as a text embedding: each cell is a list of this many
+    numbers. A vector is centred and scaled as a whole, and takes no `transform`.
+    """
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.size and (self.transform or self.buckets or self.edges):
+            raise ValueError("a vector takes no transform, buckets or edges")
         if self.edges and self.edges != sorted(set(self.edges)):
             raise ValueError("edges must rise")
         if self.edges or self.buckets:
@@ -183,6 +191,21 @@ class FeatureSettings(Settings):
     """Combinations of features that become ids of their own. Each is a list of feature names, or a
     mapping with the keys of `features.crosses`.
     """
+    refresh: Duration = Field(default=DEFAULT_REFRESH, exclude_if=lambda v: v == DEFAULT_REFRESH)
+    """How often counters and histories move on. Time is cut into ticks of this length, and a row
+    sees only the events of earlier ticks. Make it longer than it takes your events to reach the
+    server.
+    """
+    counters: list[CounterSettings] = Field(
+        default=[], max_length=MOST_TRACKED, exclude_if=lambda value: not value
+    )
+    """Decayed counts of earlier rows. Each is a mapping with the keys of `features.counters`."""
+    histories: list[HistorySettings] = Field(
+        default=[], max_length=MOST_TRACKED, exclude_if=lambda value: not value
+    )
+    """Lists of a feature's latest values. Each is a mapping with the keys of
+    `features.histories`.
+    """
     min_count: PositiveInt | None = None
     """How often an id must occur in training to get an embedding row of its own. Rarer ids are
     hashed into shared rows.
@@ -194,17 +217,82 @@ class FeatureSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.dense and not self.sparse:
-            raise ValueError("name at least one dense or sparse feature")
-        for name, count in Counter(self.names).items():
-            if count > 1:
-                raise ValueError(f"{name!r} is named twice; give one a new name and a `column`")
+        for history in self.histories:
+            if all(feature.name != history.of for feature in self.sparse):
+                self.sparse = [*self.sparse, SparseFeature.model_validate(history.of)]
+        self.check_names()
         plain = [feature.name for feature in (*self.sparse, *self.dense)]
         for name in (name for cross in self.crosses for name in cross.of):
             if name not in plain:
                 raise ValueError(f"the crossed {name!r} is no feature.{suggestion(name, plain)}")
+            if any(vector.name == name for vector in self.vectors):
+                raise ValueError(f"the crossed {name!r} is a vector, which has no buckets")
+        single = {*self.keys, *(history.of for history in self.histories)}
+        for feature in self.sparse:
+            if feature.name in single and (feature.multi_valued or feature.part or feature.weights):
+                raise ValueError(
+                    f"{feature.name!r} is in a counter or a history, so it must be one plain id in "
+                    "each row. data.derive can make such a column"
+                )
         return self
+
+    def check_names(self) -> None:
+        for name, count in Counter(self.names).items():
+            if count > 1:
+                raise ValueError(f"{name!r} is named twice; give one a new name and a `column`")
 
     @property
     def names(self) -> list[str]:
-        return [f.name for f in (*self.sparse, *self.dense)] + [c.name for c in self.crosses]
+        flat = self.flat
+        plain = [feature.name for feature in (*flat.sparse, *flat.dense, *self.vectors)]
+        return plain + [cross.name for cross in self.crosses]
+
+    @property
+    def vectors(self) -> list[DenseFeature]:
+        return [feature for feature in self.dense if feature.size]
+
+    @property
+    def keys(self) -> list[str]:
+        """The names that counters and histories are kept by."""
+        tracked = [*(c.by for c in self.counters), *(h.by or [] for h in self.histories)]
+        return list(dict.fromkeys(name for names in tracked for name in names))
+
+    def source_of(self, name: str) -> str:
+        """A key may be named by its column, or by a sparse feature that reads that column."""
+        return next((feature.source for feature in self.sparse if feature.name == name), name)
+
+    @property
+    def counted(self) -> list[DenseFeature]:
+        """The numbers that the counters give. Counters with the same name share their age."""
+        ages = {counter.age: counter for counter in reversed(self.counters)}
+        return [
+            DenseFeature(name=name, transform=counter.transform)
+            for counter in self.counters
+            for name in counter.decayed + [counter.age] * (ages[counter.age] is counter)
+        ]
+
+    def as_list(self, history: HistorySettings) -> SparseFeature:
+        """The list feature that a history is to the tables and to a shallow model."""
+        candidate = next(feature for feature in self.sparse if feature.name == history.of)
+        return SparseFeature(
+            name=history.output,
+            column=history.column,
+            list=True,
+            separator=history.separator,
+            pooling="mean",
+            max_length=history.length,
+            keep=history.keep,
+            table=candidate.table or candidate.name,
+        )
+
+    @property
+    def flat(self) -> Self:
+        """These features as single numbers and bags of ids, which is all that later stages know.
+
+        Counters have become numbers and histories lists, and vectors are left out.
+        """
+        dense = [feature for feature in self.dense if not feature.size] + self.counted
+        sparse = self.sparse + list(map(self.as_list, self.histories))
+        return self.model_copy(
+            update={"dense": dense, "sparse": sparse, "counters": [], "histories": []}
+        )

@@ -148,6 +148,21 @@ class Config(Settings):
     sweep: SweepSettings = SweepSettings()
 
     @model_validator(mode="after")
+    def _can_count(self) -> Self:
+        features, labels = self.features, self.data.label_names
+        if not (features.dense or features.sparse or features.counters):
+            raise ValueError("features: name at least one dense or sparse feature")
+        if features.keys and not self.data.time:
+            raise ValueError("features: counters and histories need data.time to name a column")
+        for counter in features.counters:
+            counter.labels = counter.labels or labels
+            for name in set(counter.labels) - set(labels):
+                hint = suggestion(name, labels)
+                raise ValueError(f"features.counters: {name!r} is no label.{hint}")
+        features.check_names()
+        return self
+
+    @model_validator(mode="after")
     def _consistent(self) -> Self:
         model, names = self.model, self.features.names
         if model.name not in MODELS and ":" not in model.name:
@@ -172,9 +187,11 @@ class Config(Settings):
         if data.position:
             roles[data.position] = "data.position, which scoring does not know"
         roles = {name.strip().casefold(): role for name, role in roles.items()}
-        for feature in (*self.features.dense, *self.features.sparse):
-            if role := roles.get(feature.source.strip().casefold()):
-                raise ValueError(f"features: {feature.source!r} is {role}")
+        features = self.features
+        read = [feature.source for feature in (*features.dense, *features.flat.sparse)]
+        for source in read + features.keys:
+            if role := roles.get(source.strip().casefold()):
+                raise ValueError(f"features: {source!r} is {role}")
         if len(labels) > 1 and not spec_of(self.model.name).deep:
             deep = ", ".join(name for name, spec in MODELS.items() if spec.deep)
             raise ValueError(

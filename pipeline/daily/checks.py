@@ -120,8 +120,16 @@ def profile_day(day: Split, data: DataSettings, fields: Fields, scorer: Scorer |
 def _features(
     table: pa.Table, fields: Fields, scorer: Scorer | None
 ) -> Iterator[tuple[str, FeatureStatistics]]:
-    all_bags = fields.named_bags(table)
+    """Counts and histories grow from day to day by design, so they are not compared.
+
+    A counter's number of impressions is missing only where its key is, and that share is."""
+    all_bags, built = fields.named_bags(table), {h.output for h in fields.histories if h.by}
+    for vector in fields.vectors:
+        missing = missing_share(table[column_of(vector.feature).name])
+        yield vector.feature.name, FeatureStatistics(missing=missing)
     for index, feature in enumerate(fields.features.sparse):
+        if feature.name in built:
+            continue
         bags = all_bags[feature.name]
         hashes, counts = np.unique(bags.hashes, return_counts=True)
         found = FeatureStatistics(missing=missing_share(table[column_of(feature).name]))
@@ -135,6 +143,10 @@ def _features(
         yield feature.name, found
     for number, scaling in zip(fields.features.dense, fields.scalings, strict=True):
         column = table[column_of(number).name]
+        if counter := fields.counted.get(number.name):
+            if number.name.startswith(f"{counter}:shown:"):
+                yield f"the key of {counter}", FeatureStatistics(missing=missing_share(column))
+            continue
         counts = np.bincount(
             bucket_codes(column.to_numpy(), scaling.edges) + 1, minlength=len(scaling.edges) + 2
         )

@@ -19,14 +19,21 @@ from clickrank.pipeline.daily.releases import BUNDLE, Release, Releases, Verdict
 from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.settle import settle
 from clickrank.pipeline.errors import NotFinite, UserError, suggestion
+from clickrank.pipeline.features import counted
+from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.job import Job, as_trained, claimed, with_defaults
 from clickrank.pipeline.preprocessing import copies, splitting
 from clickrank.pipeline.preprocessing.fit import fit, refit
 from clickrank.pipeline.preprocessing.fitted import fitted_folder
-from clickrank.pipeline.preprocessing.logs import snapshots_of, with_declared_lists
+from clickrank.pipeline.preprocessing.logs import first_encoder, snapshots_of
 from clickrank.pipeline.preprocessing.manifest import Manifest, Part, parts_of, prepared_folder
 from clickrank.pipeline.preprocessing.outcomes import check_links
 from clickrank.pipeline.preprocessing.prepare import check_found, prepare_files
+from clickrank.pipeline.preprocessing.side_tables import (
+    check_matched,
+    report_unmatched,
+    with_side_tables,
+)
 from clickrank.pipeline.preprocessing.split import Rule, Segment
 from clickrank.pipeline.preprocessing.survey import check_trainable, downsampled, survey
 from clickrank.pipeline.preprocessing.targets import Targets
@@ -94,7 +101,7 @@ def _take(
     try:
         with Cluster() as cluster:
             job, release, current = _candidate(config, day, releases, cluster, forced)
-        output, maps = job.config.output, fitted_folder(job.config)
+        output = job.config.output
         try:
             metrics = launch(job.config.train, lambda: claimed(job)) or {}
             for warning in metrics["warnings"]:
@@ -108,7 +115,7 @@ def _take(
         except NotFinite as error:
             reasons = [str(error)]
         if reasons:
-            releases.discard(release.folder, maps, release.fitted)
+            releases.discard(release, job.config)
             raise Rejected(reasons)
     except Rejected as rejection:
         verdict.status, verdict.reasons = "rejected", rejection.reasons
@@ -118,7 +125,7 @@ def _take(
     lease.check()
     releases.publish(release)
     for old in reversed(list(islice(releases.lineage(), config.daily.keep_releases, None))):
-        releases.discard(old.folder, maps, old.fitted)
+        releases.discard(old, job.config)
     return verdict
 
 
@@ -135,12 +142,21 @@ def _candidate(
     prepared, targets = prepared_folder(config), Targets.of(config.data)
     current = Scorer.load(releases.uri(previous.folder, BUNDLE)) if previous else None
     with _rejecting_bad_data(unless_first=previous is None):
-        encoder = settle(
-            Encoder.for_training(config, current.encoder if current else None), day.files
-        )
+        if current:
+            encoder = Encoder.for_training(config, current.encoder)
+            encoder = settle(with_side_tables(encoder, config, day.files[0]), day.files)
+        else:
+            config, encoder = first_encoder(config, day.files)
         files = list(prepare_files(config, encoder, day.files, cluster).values())
         check_found(files, day.name)
+        report_unmatched(config, encoder, files, day.name)
+        check_matched(config, encoder, files)
         earlier, latest = _hold_out(config, parts_of(files), cluster)
+        state = None
+        if tracking := Tracking.of(config, encoder.request):
+            base = previous.counted if previous else None
+            state = counted.count(tracking, prepared, earlier.parts, [earlier], cluster, base)
+            earlier, latest = (counted.with_counted(rows, state) for rows in (earlier, latest))
         segments = [previous.held_out, earlier] if previous else [earlier]
         valid, none = (survey(prepared, held, targets, cluster) for held in ([latest], []))
         if not forced and not config.data.allow_copies:
@@ -169,7 +185,11 @@ def _candidate(
         fitted = fit(config.features, config.data, train, fitted_folder(config), cluster)
         profiles = [checks.profile_day(whole, config.data, fitted.fields, None)]
     manifest = Manifest(
-        config=config, encoder=encoder, splits={"train": files}, snapshots=snapshots_of(day.files)
+        config=config,
+        encoder=encoder,
+        splits={"train": files},
+        snapshots=snapshots_of(day.files),
+        counted=state,
     )
     job = Job(
         config, chosen, manifest, splitting.Splits(train=train, valid=valid, test=none), fitted
@@ -181,6 +201,7 @@ def _candidate(
         signature=day.signature,
         previous=previous.folder if previous else None,
         fitted=fitted.key,
+        counted=state,
         held_out=latest,
         recent=recent,
         profiles=profiles,
@@ -216,7 +237,7 @@ def _settings(
         "evaluation.calibrate": False,
     }
     if previous is None:
-        return with_declared_lists(changed(config, own), day.files[0]), None
+        return changed(config, own), None
     yesterday = releases.uri(previous.folder)
     best = Checkpoints(yesterday).best()
     config = as_trained(config, best.trained, OWN_KEYS, REMEDY)

@@ -5,10 +5,13 @@ from typing import Literal
 
 from clickrank.pipeline import ownership, storage
 from clickrank.pipeline.checkpoints.index import Checkpoints
+from clickrank.pipeline.config import Config
 from clickrank.pipeline.daily.checks import Profile
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation import scores
-from clickrank.pipeline.preprocessing.fitted import delete_fitted
+from clickrank.pipeline.features import counted
+from clickrank.pipeline.preprocessing.fitted import delete_fitted, fitted_folder
+from clickrank.pipeline.preprocessing.manifest import prepared_folder
 from clickrank.pipeline.preprocessing.split import Segment, Split
 from clickrank.pipeline.serving.bundle import Pointer
 
@@ -33,6 +36,8 @@ class Release(storage.Stored):
     signature: str
     previous: str | None
     fitted: str
+    counted: str | None = None
+    """With counters or histories, the pass whose state the next day goes on from."""
     held_out: Segment
     """The day's latest rows, which were held out for the gate. The next day trains on them."""
     recent: list[Split]
@@ -124,12 +129,15 @@ class Releases:
     def record(self, day_folder: str, verdict: Verdict) -> None:
         storage.save(self.uri("days", f"{day_folder}.json"), verdict)
 
-    def discard(self, folder: str, fitted_in: str, fitted: str) -> None:
-        """Deletes a day's checkpoints, scores, bundle and id map. Its metrics and report stay."""
+    def discard(self, release: Release, config: Config) -> None:
+        """Deletes a day's checkpoints, scores, bundle, id map and state. Its reports stay."""
+        folder = release.folder
         storage.delete(self.uri(folder, "release.json"))
         checkpoints = Checkpoints(self.uri(folder))
         for name in checkpoints.names():
             checkpoints.delete(name)
         scores.delete(self.uri(folder))
         storage.delete_matching(self.uri(folder, BUNDLE), ownership.BUNDLE_FILES)
-        delete_fitted(fitted_in, fitted)
+        delete_fitted(fitted_folder(config), release.fitted)
+        if release.counted:
+            counted.delete_state(prepared_folder(config), release.counted)

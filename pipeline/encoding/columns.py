@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from clickrank.pipeline import storage
-from clickrank.pipeline.config.features import Feature, FeatureSettings, SparseFeature
+from clickrank.pipeline.config.features import DenseFeature, Feature, FeatureSettings, SparseFeature
 from clickrank.pipeline.config.labels import Label
 
 
@@ -20,7 +20,17 @@ class Column(BaseModel):
 
     model_config = ConfigDict(frozen=True)
     kind: Literal[
-        "label", "amount", "weight", "time", "position", "date", "number", "id", "ids", "text"
+        "label",
+        "amount",
+        "weight",
+        "time",
+        "position",
+        "date",
+        "number",
+        "vector",
+        "id",
+        "ids",
+        "text",
     ]
     source: str
     is_list: bool = False
@@ -32,9 +42,11 @@ class Column(BaseModel):
     place: int = Field(default=0, exclude_if=lambda value: not value)
     """For a label, its place among the labels. The main one has 0."""
     optional: bool = Field(default=False, exclude_if=lambda value: not value)
-    """For a label, whether a row may lack it."""
+    """For a label or the time, whether a row may lack it."""
     out_of: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """For an aggregated label, the raw column with its impressions."""
+    size: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    """For a vector, how many numbers it has."""
 
     @property
     def is_label(self) -> bool:
@@ -86,6 +98,8 @@ def columns_of_labels(labels: list[Label]) -> list[Column]:
 
 
 def column_of(feature: Feature) -> Column:
+    if isinstance(feature, DenseFeature) and feature.size:
+        return Column(kind="vector", source=feature.source, size=feature.size)
     if not isinstance(feature, SparseFeature):
         return Column(kind="number", source=feature.source)
     if feature.part:
@@ -103,7 +117,36 @@ def column_of(feature: Feature) -> Column:
 
 
 def feature_columns(features: FeatureSettings) -> list[Column]:
-    return list(dict.fromkeys(map(column_of, [*features.dense, *features.sparse])))
+    """The columns that the features need from the row itself, which includes their keys."""
+    given = [features.as_list(history) for history in features.histories if history.column]
+    columns = list(map(column_of, [*features.dense, *features.sparse, *given]))
+    return list(dict.fromkeys(columns + key_columns(features, features.keys)))
+
+
+def counted_columns(features: FeatureSettings) -> list[Column]:
+    """The columns that the counters give, and the histories that are built from the log."""
+    built = [features.as_list(history) for history in features.histories if history.by]
+    return list(map(column_of, [*features.counted, *built]))
+
+
+def key_columns(features: FeatureSettings, names: Iterable[str]) -> list[Column]:
+    return [Column(kind="id", source=features.source_of(name)) for name in names]
+
+
+def outcome_column(name: str, labels: list[Label]) -> Column:
+    """The column for a name that a counter sums or a history tests, which may be a label's."""
+    found = (column for column in columns_of_labels(labels) if column.source == name)
+    return next(found, Column(kind="number", source=name))
+
+
+def event_columns(features: FeatureSettings, labels: list[Label]) -> list[Column]:
+    """The columns that make a row an event for the counters and histories, apart from its time."""
+    built = [history for history in features.histories if history.by]
+    names = [labels[0].name, *(history.when for history in built)]
+    names += [name for c in features.counters for name in (*(c.labels or ()), c.expected)]
+    columns = [outcome_column(name, labels) for name in names if name]
+    columns += key_columns(features, [*features.keys, *(history.of for history in built)])
+    return list(dict.fromkeys(columns))
 
 
 def weights_name(column: Column) -> str:

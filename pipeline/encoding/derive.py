@@ -150,17 +150,16 @@ class Derivation(BaseModel):
         for place, name in enumerate(derived):
             context = replace(context, computed=computed & set(derived[:place]))
             sent = frame.get_column(name, default=None) if self.may_be_sent(name) else None
-            if sent is None or sent.null_count() == len(sent):
+            if sent is None or (unsent := mixed.is_null(sent)).all():
                 frame = frame.with_columns(self.columns[name].compute(frame, context).alias(name))
-            elif sent.null_count():
-                unsent = sent.is_null().arg_true().to_list()
-                cells, own = mixed.to_values(sent), context.scratch()
-                values = mixed.to_values(self.columns[name].compute(frame[unsent], own))
-                for row, value in zip(unsent, values, strict=True):
-                    cells[row] = value
+            elif unsent.any():
+                values = self.columns[name].compute(
+                    frame[rows := np.flatnonzero(unsent)], own := context.scratch()
+                )
                 for row, reason in own.problems.items():
-                    context.problems.setdefault(unsent[row], reason)
-                frame = frame.with_columns(mixed.from_values(name, cells))
+                    context.problems.setdefault(int(rows[row]), reason)
+                spread = values.gather((np.cumsum(unsent) - 1).clip(0))
+                frame = frame.with_columns(mixed.coalesce(sent, spread))
         return frame
 
     def keeps(self, frame: pl.DataFrame, context: ParseContext) -> np.ndarray:

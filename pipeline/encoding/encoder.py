@@ -1,7 +1,7 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
-from collections.abc import Collection, Iterable
-from typing import Self
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -11,20 +11,24 @@ from pydantic import BaseModel, Field
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import FeatureSettings
-from clickrank.pipeline.encoding import ids, lists, numbers, times
+from clickrank.pipeline.config.labels import Label
+from clickrank.pipeline.encoding import ids, lists, numbers, times, vectors
 from clickrank.pipeline.encoding.columns import (
     Column,
     columns_of_labels,
+    counted_columns,
+    event_columns,
     feature_columns,
     numbered,
     weights_name,
 )
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.derive import Derivation, Expression
+from clickrank.pipeline.encoding.expansion import Expanded, Expansion
 from clickrank.pipeline.encoding.notation import Notation
 from clickrank.pipeline.encoding.sql_types import Reading
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.sources import Wanted
+from clickrank.pipeline.sources import Wanted, mixed
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
 
 FORMAT_1_HASH, HASH = "xxh3_64/1", "xxh3_64/2"
@@ -35,7 +39,7 @@ docs/formats.md lists how the two differ.
 KEPT = "kept"
 """With `data.where`, encoded rows have this column, which says whether the row meets it."""
 READINGS: dict[str, Reading] = dict.fromkeys(["id", "ids"], "text")
-READINGS |= dict.fromkeys(["time", "date"], "time")
+READINGS |= {"time": "time", "date": "time", "vector": "numbers"}
 """How an expression should read a column that it passes on as this kind, if not as a number."""
 
 
@@ -61,15 +65,31 @@ class Encoder(BaseModel):
     synonyms: dict[str, dict[str, str]] = Field(default={}, exclude_if=lambda value: not value)
     """By prepared column: spellings that a format 1 model never saw, and the ones that it did."""
     derivation: Derivation = Field(default=Derivation(), exclude_if=lambda v: v == Derivation())
+    expansion: Expansion = Field(default=Expansion(), exclude_if=lambda v: v == Expansion())
+    counted: list[Column] = Field(default=[], exclude_if=lambda value: not value)
+    """At scoring, the counters and histories that a caller may send. They are null where it has not."""
+    request: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    """With counters or histories, the columns that identify a request, whose rows see the same
+    events. A model keeps those that it began with, whatever it is evaluated by later."""
 
     @classmethod
     def for_training(cls, config: Config, like: "Encoder | None" = None) -> Self:
-        """The encoder for a config. With `like`, it reads cells by that earlier encoder's rules."""
+        """The encoder for a config. With `like`, it reads cells by that earlier encoder's rules.
+
+        It has no side tables yet, since those must be read first: see `with_side_tables`.
+        """
         data, evaluation = config.data, config.evaluation
         features = feature_columns(config.features)
         roles = {"weight": data.weight, "time": data.time, "position": data.position}
         columns = columns_of_labels(data.all_labels)
         columns += [Column(kind=kind, source=name) for kind, name in roles.items() if name]  # type: ignore[arg-type]
+        tracks, request = bool(config.features.keys), []
+        if tracks:
+            request = like.request if like else evaluation.groups.get("request", [])
+            events = event_columns(config.features, data.all_labels)
+            events += [Column(kind="id", source=name) for name in request]
+            columns += [c for c in dict.fromkeys(events) if c not in columns + features]
+        timed = tracks or any(join.as_of for join in data.join)
         extras = [Column(kind="text", source=name) for name in evaluation.slices]
         extras += [
             Column(kind="id", source=n) for names in evaluation.groups.values() for n in names
@@ -90,6 +110,8 @@ class Encoder(BaseModel):
             columns=columns + features,
             extras=extras,
             derivation=derivation,
+            expansion=Expansion(explode=data.explode, time=data.time if timed else None),
+            request=request,
             **rules,
         )
 
@@ -97,13 +119,30 @@ class Encoder(BaseModel):
         derivation = self.derivation.model_copy(update={"where": where})
         return self.model_copy(update={"derivation": derivation})
 
+    def with_expansion(self, **changes: Any) -> Self:
+        return self.model_copy(update={"expansion": self.expansion.model_copy(update=changes)})
+
     def for_scoring(self, features: FeatureSettings) -> Self:
         """Returns an encoder that needs only what the features need, and keeps every row."""
-        derivation = self.derivation.model_copy(
-            update={"where": None, "as_sent": bool(self.derivation.columns)}
+        columns = feature_columns(features)
+        request = [Column(kind="id", source=name) for name in self.request]
+        scoring = self._for_callers(columns, timed=bool(features.keys)).filtering(None)
+        extras = [column for column in request if column not in columns]
+        return scoring.model_copy(update={"extras": extras, "counted": counted_columns(features)})
+
+    def for_events(self, features: FeatureSettings, labels: list[Label]) -> Self:
+        """Returns an encoder for logged rows that are to update the counters and histories."""
+        return self._for_callers(event_columns(features, labels), timed=True)
+
+    def _for_callers(self, columns: list[Column], timed: bool) -> Self:
+        """A caller may send any column that would be computed, and may leave out the time."""
+        if timed and self.expansion.time:
+            columns = [*columns, Column(kind="time", source=self.expansion.time, optional=True)]
+        derivation = self.derivation.model_copy(update={"as_sent": bool(self.derivation.columns)})
+        changed = self.model_copy(
+            update={"columns": columns, "extras": [], "derivation": derivation}
         )
-        changes = {"columns": feature_columns(features), "extras": [], "derivation": derivation}
-        return self.model_copy(update=changes)
+        return changed if self.expansion == Expansion() else changed.with_expansion(as_sent=True)
 
     @property
     def format_1_rules(self) -> bool:
@@ -124,35 +163,80 @@ class Encoder(BaseModel):
         return self.sources + list(where.reads if where else ())
 
     @property
-    def inputs(self) -> list[str]:
-        """The raw columns from which all of those can be had."""
+    def underived(self) -> list[str]:
+        """The logged, exploded and joined columns from which all of those can be had."""
         return self.derivation.needed(self._used)[1]
+
+    @property
+    def inputs(self) -> list[str]:
+        """The log's own columns from which all of those can be had."""
+        return self.expansion.needed(self.underived)[1]
+
+    @property
+    def candidate_inputs(self) -> list[str]:
+        """The inputs of a row that is one candidate, without its request's id and lists."""
+        own = self.model_copy(update={"extras": []}).with_expansion(explode={})
+        lists = {found.column for found in self.expansion.explode.values()}
+        return [name for name in own.inputs if name not in lists - set(self.expansion.explode)]
 
     @property
     def wanted(self) -> Wanted:
         """The raw columns to read. Ask `lacking` whether enough of the optional ones were found."""
-        derived, raw = self.derivation.needed(self._used)
+        derived, underived = self.derivation.needed(self._used)
+        made, raw = self.expansion.needed(underived)
         sendable = [name for name in derived if self.derivation.may_be_sent(name)]
-        required = self.derivation.lacking(self._used, raw)
+        sendable += [column.source for column in self.counted]
+        names = list(dict.fromkeys(raw + sendable + made * self.expansion.as_sent))
         labels = (column.source for column in self.columns if column.is_label)
-        return Wanted(
-            names=raw + sendable,
-            optional=frozenset(raw + sendable) - required if sendable else frozenset(),
-            label=next(iter(self.derivation.needed(labels)[1]), None),
-        )
+        label = next((name for name in self.derivation.needed(labels)[1] if name in raw), None)
+        return Wanted(names, frozenset(names) - self.lacking(raw), label)
 
-    def lacking(self, absent: Iterable[str]) -> set[str]:
-        """Those of a log's absent columns without which its rows cannot be encoded."""
-        return self.derivation.lacking(self._used, set(absent))
+    def lacking(self, absent: Iterable[str], names: Iterable[str] | None = None) -> set[str]:
+        """Those of a log's absent columns without which its rows, or `names`, cannot be encoded."""
+        expansion, absent = self.expansion, set(absent)
+        if names is None:
+            names = self._used
+            if expansion.as_sent:  # a row that is scored needs no time and no request
+                spare = [c for c in self.columns if c.kind == "time"] + self.extras
+                names = list(self.derivation.where.reads if self.derivation.where else ())
+                names += [n for c in self.columns if c not in spare for n in c.sources]
+        unlogged = absent | set(() if expansion.as_sent else expansion.made)
+        return expansion.lacking(self.derivation.lacking(names, unlogged), absent)
+
+    def encode_logged(
+        self,
+        frame: pl.DataFrame,
+        context: ParseContext,
+        also: Iterable[str] = (),
+        explode: bool = True,
+    ) -> Iterator[tuple[Expanded, pa.Table]]:
+        """Explodes, joins and encodes logged rows, some at a time, and gives both forms of them.
+
+        Problems go into `context` by logged row. `also` names further columns to join.
+        """
+        for rows in self.expansion.apply(frame, [*self.underived, *also], context, explode):
+            if len(rows.frame):
+                table, problems = self.encode(rows.frame, context.hints)
+                for row in sorted(problems):
+                    context.problems.setdefault(int(rows.origins[row]), problems[row])
+                yield rows, table
 
     def encode(
         self, frame: pl.DataFrame, hints: Hints = NO_HINTS
     ) -> tuple[pa.Table, dict[int, str]]:
-        """Gives an encoded row for each row of `frame`, and for each bad row the reason why."""
+        """Gives an encoded row for each expanded row, and for each bad row the reason why."""
         context = self.context(hints)
-        arrays = self.arrays(frame, context)
-        schema = pa.schema([pa.field(name, array.type, False) for name, array in arrays.items()])
+        arrays = self.arrays(frame, context) | self._sent(frame, context.literal())
+        schema = pa.schema(pa.field(n, a.type, a.null_count > 0) for n, a in arrays.items())
         return pa.Table.from_arrays(list(arrays.values()), schema=schema), context.problems
+
+    def _sent(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
+        names, sent = set(frame.columns), {}
+        for column in (column for column in self.counted if column.source in names):
+            if not (unsent := mixed.is_null(frame[column.source])).all():
+                (values,) = self._parsed([column], frame, context).values()
+                sent[column.name] = values.take(pa.array(np.arange(len(frame)), mask=unsent))
+        return sent
 
     def arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
         if not self.derivation.where:
@@ -216,11 +300,14 @@ def usable_rows(table: pa.Table, bad: Collection[int]) -> pa.Table:
     """Returns encoded rows without the bad ones, and without those that `data.where` excludes."""
     if not bad and KEPT not in table.column_names:
         return table
+    usable = is_usable(table, bad)
+    return (table.drop_columns(KEPT) if KEPT in table.column_names else table).filter(usable)
+
+
+def is_usable(table: pa.Table, bad: Collection[int]) -> np.ndarray:
     usable = np.ones(len(table), bool)
     usable[list(bad)] = False
-    if KEPT in table.column_names:
-        usable, table = usable & table[KEPT].to_numpy(), table.drop_columns(KEPT)
-    return table.filter(usable)
+    return usable & table[KEPT].to_numpy() if KEPT in table.column_names else usable
 
 
 def _respelt(hashes: pa.Array, synonyms: dict[str, str]) -> pa.Array:
@@ -243,8 +330,12 @@ def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarr
         return numbers.parse_weights(cells, context)
     if column.kind == "text":
         return ids.canonical(ids.as_text(cells, context), context).to_arrow().cast(pa.string())
-    if column.kind in ("time", "date"):
-        return times.parse(cells, context, calendar=column.kind == "date")
+    if column.kind == "time":
+        return times.parse_row_times(cells, context, column.optional)
+    if column.kind == "date":
+        return times.parse(cells, context, calendar=True)
+    if column.size:
+        return vectors.parse(cells, column.size, context)
     raise NotImplementedError(f"No parser for a column of kind {column.kind}")
 
 

@@ -1,6 +1,7 @@
 """Infers, once and from a sample, how each column of a training log writes numbers and dates."""
 
 from contextlib import suppress
+from itertools import islice
 
 from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.notation import PLAIN, Notation, Sign, usual_notation
@@ -47,7 +48,8 @@ def _with_replacements_marked(encoder: Encoder, files: list[RawFile]) -> Encoder
     """Marks the derived columns that the log also has, so that scoring never takes the log's."""
     if not (names := list(encoder.derivation.columns)):
         return encoder
-    encoder, every = encoder.model_copy(deep=True), list({*encoder.wanted.names, *names})
+    every = list({*encoder.wanted.names, *names})
+    encoder = encoder.model_copy(update={"derivation": encoder.derivation.model_copy(deep=True)})
     with suppress(UserError):  # Preprocessing will meet the same fault.
         wanted = Wanted(every, frozenset(every))
         for frame, _ in sample(files, encoder.written, wanted, GLANCE.rows, GLANCE):
@@ -61,7 +63,9 @@ def _signs_in(encoder: Encoder, parts: list[Sampled]) -> dict[str, set[Sign]]:
     signs: dict[str, set[Sign]] = {}
     for frame, hints in parts:
         context = encoder.context(hints).scratch(signs=signs, notations=encoder.notations or {})
-        encoder.arrays(frame, context)
+        # The first run of rows is sample enough, and a long list makes the others slow.
+        for rows in islice(encoder.expansion.apply(frame, encoder.underived, context), 1):
+            encoder.arrays(rows.frame, context.scratch())
     return signs
 
 

@@ -1,5 +1,7 @@
 """Parses times into microseconds since 1970, in UTC. A time with no zone is taken to be in UTC."""
 
+import time
+
 import numpy as np
 import polars as pl
 
@@ -40,6 +42,23 @@ def parse(cells: pl.Series, context: ParseContext, calendar: bool) -> np.ndarray
     if not calendar:
         context.report(cells, times.is_null(), "is not a time")
     return times.fill_null(MISSING).to_numpy()
+
+
+def parse_row_times(cells: pl.Series, context: ParseContext, optional: bool) -> np.ndarray:
+    """Parses `data.time`. If it is `optional`, as at scoring, a row with no time has the present."""
+    if not optional:
+        return parse(cells, context, calendar=False)
+    times = coalesced([_parse(typed, context, False) for typed in context.scalars(cells)])
+    return times.fill_null(now()).to_numpy()
+
+
+def shown(moment: int) -> str:
+    """A time as a message gives it, in UTC and to the second."""
+    return str(np.datetime64(int(moment), "us").astype("M8[s]"))
+
+
+def now() -> int:
+    return time.time_ns() // 1000
 
 
 def _parse(cells: pl.Series, context: ParseContext, calendar: bool) -> pl.Series:

@@ -17,6 +17,7 @@ from clickrank.pipeline.evaluation.cautions import cautions
 from clickrank.pipeline.evaluation.report import write_report
 from clickrank.pipeline.evaluation.totals import joint_loss, totals_for
 from clickrank.pipeline.job import Job
+from clickrank.pipeline.preprocessing.side_tables import unmatched_shares
 
 
 def metrics_uri(output: str) -> str:
@@ -86,6 +87,10 @@ def summarize(
             )
         ),
     }
+    if shares := unmatched_shares(job.manifest.encoder, job.manifest.files):
+        metrics["unmatched"] = {
+            config.data.join[at].table[0]: share for at, share in shares.items()
+        }
     for split in figures if len(links) > 1 else ():
         weights = [label.weight for label in config.data.all_labels]
         metrics[split][LOSS] = joint_loss(figures[split], links, weights)

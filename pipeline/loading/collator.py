@@ -1,6 +1,6 @@
 """Turns prepared rows into the batches that a model takes, in training and in serving alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from clickrank.pipeline.loading.buffer import (
 from clickrank.pipeline.loading.pairs import Pairer
 from clickrank.pipeline.preprocessing.fields import Bags
 from clickrank.pipeline.preprocessing.fitted import Fitted
+from clickrank.pipeline.preprocessing.id_map import TableMap
 from clickrank.pipeline.preprocessing.id_search import search
 from clickrank.pipeline.preprocessing.targets import Targets
 
@@ -67,6 +68,7 @@ class Collator:
         self._positions = fitted.positions
         self._sequences = {g.sequence: g.fields for g in layout.groups if g.sequence}
         looked_up = layout.fields[: len(layout.fields) - bool(layout.pairs)]
+        self._unpenalized = [i for i, field in enumerate(looked_up) if not field.penalized]
         self._maps = [fitted.tables[layout.tables[field.table].name] for field in looked_up]
         self._singles = not any(f.multi_valued or f.weights for f in self.fields.features.sparse)
         self._pairer = Pairer(layout.pairs, self._singles) if layout.pairs else None
@@ -86,14 +88,6 @@ class Collator:
     def _empty_items(self, count: int) -> dict[str, np.ndarray]:
         return {name: np.empty(count, kind) for name, kind in self._item_types.items()}
 
-    def _bags(self, table: pa.Table) -> list[Bags]:
-        """The bags of each field of the layout, except for POLY2's pairs."""
-        named = self.fields.named_bags(table)
-        all_bags = [named[field.name] for field in self.fields.ids]
-        for name, fields in self._sequences.items():
-            all_bags += _by_position(named[name], fields.stop - fields.start)
-        return all_bags
-
     @property
     def columns(self) -> list[str]:
         """The prepared columns that a logged row is read from, apart from its labels."""
@@ -110,9 +104,9 @@ class Collator:
         With `shuffle`, the rows are permuted, and a few ids are swapped for unseen ones. A table
         that is only to be scored needs no `targets`, and no position.
         """
-        count, all_bags = len(table), self._bags(table)
+        count, all_bags = len(table), self.fields.named_bags(table)
         order = shuffle.permutation(count) if shuffle else np.arange(count)
-        floats = np.empty((self._rarities + len(all_bags), count), np.float32)
+        floats = np.empty((self._rarities + len(self._maps), count), np.float32)
         floats[: self._position + 1] = 0
         for name, (values, weights) in targets.read(table).items() if targets else ():
             floats[self._labels[name]] = np.nan_to_num(values.take(order), copy=False)
@@ -120,32 +114,47 @@ class Collator:
         if self._positions and "position" in table.schema.names:
             floats[self._position] = self._positions.codes(table).take(order)
         self.fields.fill_dense(table, order, {name: floats[at] for name, at in self._dense.items()})
-        items = self._empty_items(sum(len(bags.hashes) for bags in all_bags))
-        offsets = None if self._singles else np.empty((len(all_bags), count + 1), np.int64)
-        start = 0
-        for field, (bags, table_map) in enumerate(zip(all_bags, self._maps, strict=True)):
+        names = [*(field.name for field in self.fields.ids), *self._sequences]
+        items = self._empty_items(sum(len(all_bags[name].hashes) for name in names))
+        offsets = None if self._singles else np.empty((len(self._maps), count + 1), np.int64)
+        start = field = 0
+        for place, name in enumerate(names):
+            bags, table_map, fields = all_bags[name], self._maps[field], 1
             if shuffle:
-                bags = _with_stand_ins(bags, table_map.stand_in_rate, shuffle)
-            bags, own = bags.permuted(order), slice(start, start + len(bags.hashes))
-            rarity = floats[self._rarities + field]
-            if bags.lengths is None and bags.weights is None:
-                search(bags.hashes, table_map, self._slots, items["ids"][own], rarity)
-            else:
-                of_each_id = np.empty(len(bags.hashes), np.float32)
-                search(bags.hashes, table_map, self._slots, items["ids"][own], of_each_id)
-                weights = NO_WEIGHTS if bags.weights is None else bags.weights
-                _bag_rarities(of_each_id, bags.sizes(), weights, rarity)
-            if "weights" in items:
-                items["weights"][own] = 1 if bags.weights is None else bags.weights
-            if "hashes" in items:
-                items["hashes"][own] = bags.hashes
+                bags = _with_stand_ins(bags, table_map.stand_in_rate, shuffle).permuted(order)
+            if place >= len(self.fields.ids):
+                fields = self._sequences[name].stop - field
+                bags = _by_position(bags, fields)
+            own = slice(start, start + len(bags.hashes))
+            rarity = floats[self._rarities + field :][:fields].reshape(-1)
+            self._look_up(bags, table_map, {kind: items[kind][own] for kind in items}, rarity)
             if offsets is not None:
-                offsets[field, 0], offsets[field, 1:] = start, start + np.cumsum(bags.sizes())
-            start = own.stop
+                ends = start + np.cumsum(bags.sizes()).reshape(fields, count)
+                offsets[field : field + fields, 1:] = ends
+                offsets[field : field + fields, 0] = (
+                    [start, *ends[:-1, -1:].ravel()] if count else 0
+                )
+            start, field = own.stop, field + fields
+        floats[self._rarities :][self._unpenalized] = 0
         if targets and (impressions := targets.impressions(table)) is not None:
             # Ids were counted by impression, so a row pays the penalty for each of its own.
             floats[self._rarities :] *= impressions.take(order)
         return Buffer(floats, offsets, items)
+
+    def _look_up(
+        self, bags: Bags, table_map: TableMap, items: dict[str, np.ndarray], rarity: np.ndarray
+    ) -> None:
+        if bags.lengths is None and bags.weights is None:
+            search(_writable(bags.hashes), table_map, self._slots, items["ids"], rarity)
+        else:
+            of_each_id = np.empty(len(bags.hashes), np.float32)
+            search(_writable(bags.hashes), table_map, self._slots, items["ids"], of_each_id)
+            weights = NO_WEIGHTS if bags.weights is None else _writable(bags.weights)
+            _bag_rarities(of_each_id, bags.sizes(), weights, rarity)
+        if "weights" in items:
+            items["weights"][:] = 1 if bags.weights is None else bags.weights
+        if "hashes" in items:
+            items["hashes"][:] = bags.hashes
 
     def batch(self, slices: Sequence[BufferSlice], size: int) -> NumpyBatch:
         """The slices' rows one after another, padded to `size`.
@@ -188,13 +197,20 @@ class Collator:
         )
 
 
-def _by_position(bags: Bags, max_length: int) -> Iterator[Bags]:
-    """For each position, the id that each list has there, if any. Weights are left out."""
-    sizes = bags.sizes()
-    starts = np.cumsum(sizes) - sizes
-    for position in range(max_length):
-        present = sizes > position
-        yield Bags(bags.hashes[starts[present] + position], present.astype(np.int64))
+def _writable(values: np.ndarray) -> np.ndarray:
+    """Arrow's arrays are read-only, and numba would compile each loop a second time for those."""
+    return values if values.flags.writeable else values.copy()
+
+
+def _by_position(bags: Bags, max_length: int) -> Bags:
+    """A bag for each position and row, with the id that the row's list has there, if any.
+
+    The positions lie one after another, as their fields do. Weights are left out.
+    """
+    sizes, positions = bags.sizes(), np.arange(max_length)[:, None]
+    present = sizes > positions
+    places = (np.cumsum(sizes) - sizes + positions)[present]
+    return Bags(bags.hashes.take(places), present.ravel().astype(np.int64))
 
 
 def _with_stand_ins(bags: Bags, rate: float, draw: np.random.Generator) -> Bags:

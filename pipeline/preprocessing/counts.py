@@ -36,15 +36,16 @@ class Counts:
 
     def __init__(self, fields: Fields, splits: Sequence[Split], cluster: Cluster) -> None:
         self._cluster = cluster
-        cells = sum(split.rows for split in splits) * len(fields.ids)
+        cells = sum(split.rows for split in splits) * len(fields.tallied)
         blocks = sum(len(split.blocks) for split in splits)
         # A block's size is capped, so its number also bounds the ids of a log with long lists.
-        lists = any(feature.multi_valued for feature in fields.features.sparse)
+        sparse = (f for f in fields.features.sparse if f.name not in fields.history_names)
+        lists = any(feature.multi_valued for feature in sparse)
         ids = max(cells, min(blocks * 500_000, cells * 100) * lists)
         cluster.expect(ids * BYTES_AN_ID)
         ranges = int(np.clip(-(-ids // IDS_A_RANGE), 2, MOST_RANGES))
         shared = cluster.share(fields)
-        tables = list(dict.fromkeys(field.table for field in fields.ids))
+        tables = list(dict.fromkeys(field.table for field in fields.tallied))
         pieces = [
             cluster.submit(_count, shared, blocks, ranges, split.aggregated, results=ranges)
             for split in splits
@@ -94,12 +95,12 @@ def _count(
     fields: Fields, blocks: list[Block], ranges: int, aggregated: bool
 ) -> list[dict[str, Counted]]:
     """Counts the ids in the blocks. Returns every table's counts for each hash range."""
-    held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.ids}
+    held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.tallied}
     counted: dict[str, list[Counted]] = {table: [] for table in held}
     repeats: dict[str, list[np.ndarray]] = {table: [] for table in held}
     held_ids, columns = 0, fields.id_columns + ["out_of"] * aggregated
     for left, table in enumerate(read_blocks(blocks, columns), 1 - len(blocks)):
-        for field, bags in zip(fields.ids, fields.bags(table), strict=True):
+        for field, bags in zip(fields.tallied, fields.bags(table), strict=True):
             held[field.table].append(bags.hashes)
             held_ids += len(bags.hashes)
             if aggregated:

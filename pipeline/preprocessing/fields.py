@@ -1,5 +1,6 @@
 """Turns prepared columns into a model's fields: bags of id hashes, and scaled numbers."""
 
+from collections.abc import Collection
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from clickrank.pipeline.config.features import (
     SparseFeature,
     TableOptions,
 )
+from clickrank.pipeline.config.tracked import HistorySettings
 from clickrank.pipeline.encoding import times
 from clickrank.pipeline.encoding.columns import column_of, feature_columns, weights_name
 from clickrank.pipeline.encoding.hashing import GOLDEN, combine, mix
@@ -25,6 +27,7 @@ from clickrank.pipeline.jit import ONE, jit, take
 from clickrank.pipeline.preprocessing.scaling import (
     MOST_DEVIATIONS,
     Scaling,
+    VectorScaling,
     raw_numbers,
     signed_log,
 )
@@ -83,7 +86,30 @@ class Fields(BaseModel):
     """
 
     features: FeatureSettings
+    """The flat features, in which counters are numbers and histories are lists."""
     scalings: list[Scaling]
+    vectors: list[VectorScaling] = []
+    counted: dict[str, str] = {}
+    """Maps each number that comes from a counter to that counter's name."""
+    histories: list[HistorySettings] = []
+
+    @cached_property
+    def history_names(self) -> set[str]:
+        return {history.output for history in self.histories}
+
+    @cached_property
+    def tallied(self) -> list[IdField]:
+        """The fields whose ids are counted for the id map.
+
+        Histories are not. A clicked item is in many of them, so it would get a row of its own for
+        having been clicked, and the shared rows would come to stand for the label.
+        """
+        return [field for field in self.ids if field.name not in self.history_names]
+
+    @cached_property
+    def all_features(self) -> list[SparseFeature | DenseFeature]:
+        """The features that have a prepared column, which crosses do not."""
+        return [*self.features.sparse, *self.features.dense, *(v.feature for v in self.vectors)]
 
     @cached_property
     def ids(self) -> list[IdField]:
@@ -92,15 +118,15 @@ class Fields(BaseModel):
     @cached_property
     def columns(self) -> list[str]:
         """The prepared columns that the fields are made from."""
-        columns = feature_columns(self.features)
+        columns = feature_columns(self.features) + [column_of(v.feature) for v in self.vectors]
         return [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
 
     @cached_property
     def id_columns(self) -> list[str]:
         """The subset of `columns` that `bags` needs, so that counting ids reads no others."""
-        plain = {column_of(f).name for f in self.features.dense}
-        plain -= {column_of(f).name for f in self._bucketed}
-        return [name for name in self.columns if name not in plain]
+        sparse = [f for f in self.features.sparse if f.name not in self.history_names]
+        columns = list(dict.fromkeys(map(column_of, [*self._bucketed, *sparse])))
+        return [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
 
     @cached_property
     def _bucketed(self) -> list[DenseFeature]:
@@ -109,9 +135,10 @@ class Fields(BaseModel):
 
     @cached_property
     def number_names(self) -> list[str]:
-        """The feature behind each column of the group `NUMBERS`: values, then missing flags."""
+        """The feature behind each column of the group `NUMBERS`: values, missing flags, vectors."""
         valued = [(feature.name, scaling) for feature, scaling in self._valued]
-        return [name for name, _ in valued] + [name for name, s in valued if s.has_missing]
+        names = [name for name, _ in valued] + [name for name, s in valued if s.has_missing]
+        return names + [v.feature.name for v in self.vectors for _ in v.mean]
 
     @cached_property
     def _valued(self) -> list[tuple[DenseFeature, Scaling]]:
@@ -120,7 +147,7 @@ class Fields(BaseModel):
 
     @cached_property
     def _column_names(self) -> dict[str, str]:
-        return {f.name: column_of(f).name for f in (*self.features.sparse, *self.features.dense)}
+        return {f.name: column_of(f).name for f in self.all_features}
 
     @property
     def dense_widths(self) -> dict[str, int]:
@@ -132,6 +159,10 @@ class Fields(BaseModel):
         features = [feature for feature, _ in self._valued]
         raw = raw_numbers(table, [self._column_names[f.name] for f in features], order)
         _standardize(signed_log(raw, features), self._scales, into[NUMBERS])
+        at = len(self.number_names)
+        for vector in reversed(self.vectors):
+            at, column = at - len(vector.mean), table[self._column_names[vector.feature.name]]
+            into[NUMBERS][at : at + len(vector.mean)] = vector.scaled(column)[order].T
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -142,14 +173,18 @@ class Fields(BaseModel):
         return np.array(scales, np.float32).reshape(-1, 4)
 
     def bags(self, table: pa.Table) -> list[Bags]:
-        """Returns the bags of each field in `ids`, in that order."""
-        made = self.named_bags(table)
-        return [made[field.name] for field in self.ids]
+        """Returns the bags of each field in `tallied`, in that order."""
+        made = self.named_bags(table, without=self.history_names)
+        return [made[field.name] for field in self.tallied]
 
-    def named_bags(self, table: pa.Table) -> dict[str, Bags]:
+    def named_bags(self, table: pa.Table, without: Collection[str] = ()) -> dict[str, Bags]:
         """Returns the bags by name, including those of numbers bucketed only for a cross."""
         names, features = self._column_names, self.features
-        made = {f.name: _sparse(f, table, names[f.name]) for f in features.sparse}
+        made = {
+            f.name: _sparse(f, table, names[f.name])
+            for f in features.sparse
+            if f.name not in without
+        }
         for feature, scaling in zip(features.dense, self.scalings, strict=True):
             if any(feature is other for other in self._bucketed):
                 codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling.edges)

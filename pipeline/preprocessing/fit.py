@@ -19,7 +19,7 @@ from clickrank.pipeline.preprocessing.fitted import Fitted, fitted_uri, promotio
 from clickrank.pipeline.preprocessing.id_map import SLOT, TableMap
 from clickrank.pipeline.preprocessing.id_search import own_rows
 from clickrank.pipeline.preprocessing.outcomes import fit_links, fit_positions
-from clickrank.pipeline.preprocessing.scaling import fit_scalings
+from clickrank.pipeline.preprocessing.scaling import fit_scalings, fit_vector
 from clickrank.pipeline.preprocessing.split import Split
 
 RARE_IDS_A_SHARED_ROW = 1000
@@ -39,11 +39,19 @@ def fit(
     """Fits on the training split and stores the result, or loads an equal fit from before."""
     links = {} if data.one_plain_label else fit_links(data, train)
     # These are added only where set, so that the fits that format 1 stored are still found.
-    key = storage.digest(features, train.identity, *filter(None, [links, data.position]))
+    key = storage.digest(
+        features, train.identity, *filter(None, [links, data.position, train.counted])
+    )
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     cluster.expect(train.rows * len(features.names))
-    fields = Fields(features=features, scalings=fit_scalings(features.dense, train, cluster))
+    fields = Fields(
+        features=features.flat,
+        scalings=fit_scalings(features.flat.dense, train, cluster),
+        vectors=[fit_vector(feature, train) for feature in features.vectors],
+        counted={name: c.stem for c in features.counters for name in (*c.decayed, c.age)},
+        histories=features.histories,
+    )
     outcomes = {"links": links, "positions": fit_positions(data, train)}
     return _fit_ids(key, fields, outcomes, Counts(fields, [train], cluster), folder, None)
 
@@ -54,7 +62,7 @@ def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Clust
     The number statistics and links stay as they were, and an id that still has a row of its own
     keeps the same one, so that the trained weights keep their meaning.
     """
-    key = storage.digest(previous.key, [split.identity for split in recent])
+    key = storage.digest(previous.key, [split.identity for split in recent], *recent[-1].counted)
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     known = (previous, id_map.fetch_slots(slots_uri(folder, previous.key), previous.slots))

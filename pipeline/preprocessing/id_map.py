@@ -93,7 +93,7 @@ def open_slots(path: str, count: int) -> np.ndarray:
     with storage.reporting("read", path):
         if os.path.getsize(path) != count * SLOT.itemsize:
             raise storage.Damaged(f"The id map {path} is damaged: it has the wrong size.")
-        return np.asarray(np.memmap(path, SLOT, "r")) if count else np.empty(0, SLOT)
+        return large_files.mapped(path).view(SLOT)
 
 
 def fetch_slots(uri: str, count: int) -> np.ndarray:

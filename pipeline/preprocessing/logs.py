@@ -12,7 +12,10 @@ import polars as pl
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.load import changed
+from clickrank.pipeline.encoding import joins
 from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.expansion import Expansion
 from clickrank.pipeline.encoding.settle import settle
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.manifest import (
@@ -25,7 +28,12 @@ from clickrank.pipeline.preprocessing.manifest import (
     prepared_folder,
 )
 from clickrank.pipeline.preprocessing.prepare import check_found, prepare_files
-from clickrank.pipeline.sources import RawFile, find_files, list_columns
+from clickrank.pipeline.preprocessing.side_tables import (
+    check_matched,
+    report_unmatched,
+    with_side_tables,
+)
+from clickrank.pipeline.sources import RawFile, find_files, list_columns, mixed
 from clickrank.pipeline.sources.tables import TableFinder
 
 Logs = dict[SplitName, list[RawFile]]
@@ -41,7 +49,7 @@ class EarlierRun(NamedTuple):
     encoder: Encoder
     manifest: Manifest | None
     same_snapshot: bool = False
-    """Whether to keep the recorded snapshot of a Delta or Iceberg table that has changed since."""
+    """Whether to keep the recorded rows of a Delta, Iceberg or side table that has changed since."""
     same_training_files: bool = False
     """Whether to stay with the recorded training files, whatever `data.train` now holds."""
     scores_training_files: bool = True
@@ -59,14 +67,13 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
     """
     folder = prepared_folder(config)
     if earlier:
-        encoder = Encoder.for_training(config, like=earlier.encoder)
+        encoder = _encoder_after(earlier, config)
         recalled, logs = _recall(config, encoder, earlier)
     else:
         recalled, logs = {}, find_logs(config)
     files = list({file.uri: file for found in logs.values() for file in found}.values())
     if not earlier:
-        config = with_declared_lists(config, logs["train"][0])
-        encoder = settle(Encoder.for_training(config), files)
+        config, encoder = first_encoder(config, files)
     prepared = prepare_files(config, encoder, files, cluster) if files else {}
     splits = recalled | {split: [prepared[f.uri] for f in found] for split, found in logs.items()}
     recorded = earlier.manifest.snapshots if recalled and earlier and earlier.manifest else {}
@@ -78,9 +85,30 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
     )
     for split, listed in manifest.splits.items():
         check_found(listed, f"data.{split}")
+        report_unmatched(config, encoder, listed, f"data.{split}")
+    check_matched(config, encoder, manifest.splits["train"])
     _gather_rejects(folder, manifest.files)
     storage.save(storage.join(folder, MANIFEST), manifest)
     return manifest
+
+
+def first_encoder(config: Config, files: list[RawFile]) -> tuple[Config, Encoder]:
+    """Returns the encoder for a new model, and the config with the lists that the log declares."""
+    joined = with_side_tables(Encoder.for_training(config), config, files[0]).expansion
+    config = _with_declared_lists(config, files[0], joined)
+    encoder = Encoder.for_training(config).model_copy(update={"expansion": joined})
+    return config, settle(encoder, files)
+
+
+def _encoder_after(earlier: EarlierRun, config: Config) -> Encoder:
+    """Takes the side tables as they are now or, if one has expired, as training had them."""
+    encoder = Encoder.for_training(config, like=earlier.encoder)
+    listed = enumerate(config.data.join)
+    if all(find_files(join.table, f"data.join.{place}.table", True) for place, join in listed):
+        return with_side_tables(encoder, config, None)
+    return encoder.with_expansion(
+        tables=earlier.encoder.expansion.tables, folder=prepared_folder(config)
+    )
 
 
 def snapshots_of(files: list[RawFile]) -> dict[str, str]:
@@ -124,10 +152,10 @@ def _recall(
         ) from None
     for split, files in list(usable.items()):
         known, found = {file.uri: file for file in files}, logs.get(split, [])
-        changed = [f for f in found if f.uri not in known or not known[f.uri].is_from(f)]
+        edited = [f for f in found if f.uri not in known or not known[f.uri].is_from(f)]
         # A table that has lost files has had rows deleted; a folder has only let them expire.
-        moved_on = any(file.in_table for file in found) and (changed or len(found) < len(files))
-        if any(not file.in_table for file in changed) or (moved_on and not earlier.same_snapshot):
+        moved_on = any(file.in_table for file in found) and (edited or len(found) < len(files))
+        if any(not file.in_table for file in edited) or (moved_on and not earlier.same_snapshot):
             del usable[split]
         elif logs.pop(split, None) is not None and (moved_on or len(found) < len(files)):
             progress.say(
@@ -147,6 +175,8 @@ def _still_prepared(
     before = manifest.encoder
     if any(getattr(before, k) != getattr(encoder, k) for k in ("written", "columns", "derivation")):
         return {}
+    if before.expansion.tables != encoder.expansion.tables and not earlier.same_snapshot:
+        return {}
     stored = {storage.name_of(e.uri) for e in storage.list_files(prepared_folder(config), False)}
     has_extras, usable = set(encoder.extras) <= set(before.extras), {}
     for split, files in manifest.splits.items():
@@ -160,17 +190,20 @@ def _still_prepared(
     return usable
 
 
-def with_declared_lists(config: Config, file: RawFile) -> Config:
+def _with_declared_lists(config: Config, file: RawFile, expansion: Expansion) -> Config:
     """Returns a config in which a feature is a list if the file's schema says that it is one."""
     config = config.model_copy(deep=True)
     plain = [f for f in config.features.sparse if not f.multi_valued and not f.part]
     derived = Encoder.for_training(config).derivation.columns
-    raw = [feature.source for feature in plain if feature.source not in derived]
+    raw = [f.source for f in plain if f.source not in derived and f.source not in expansion.made]
     lists = list_columns(file, config.data.file_format, raw)
+    for table in expansion.tables:
+        cells = joins.fetch(storage.join(expansion.folder, table.file)).cells
+        lists |= {column.name for column in cells if "list" in mixed.by_type(column)} - {*derived}
     lists |= {name for name, found in derived.items() if found.compiled.dtype == pl.List}
     for feature in plain:
         feature.is_list = feature.source in lists
-    return config
+    return changed(config, {})
 
 
 def _gather_rejects(folder: str, files: list[PreparedFile]) -> None:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.config import Config
@@ -37,6 +37,8 @@ class Part(BaseModel):
 
     It is None for a part of format 1, which has no row hashes.
     """
+    counted: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """In a split, the file with these rows' counters and histories, in the same row groups."""
 
 
 class PreparedFile(BaseModel):
@@ -57,6 +59,8 @@ class PreparedFile(BaseModel):
     clicks: int
     excluded: int = 0
     """How many rows `data.where` left out."""
+    unmatched: dict[int, int] = {}
+    """For each side table, by its place in `data.join`, how many rows found nothing in it."""
     rejected: int
     rejects: str | None = None
     absent: list[str] = []
@@ -114,6 +118,8 @@ class Manifest(storage.Stored):
     splits: dict[SplitName, list[PreparedFile]]
     snapshots: dict[str, str] = {}
     """The version at which each Delta or Iceberg table was read."""
+    counted: str | None = None
+    """The subfolder with the rows' counters and histories, once they have been computed."""
 
     @property
     def files(self) -> list[PreparedFile]:

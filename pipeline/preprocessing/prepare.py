@@ -15,7 +15,7 @@ import xxhash
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.encoding.encoder import Encoder, usable_rows
+from clickrank.pipeline.encoding.encoder import Encoder, is_usable, usable_rows
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.manifest import (
@@ -34,6 +34,7 @@ PART_BYTES = 96 << 20
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 4 << 20
 JOURNAL_EVERY_SECONDS = 30
+PARQUET_OPTIONS = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
 
 
 class Written(NamedTuple):
@@ -43,6 +44,7 @@ class Written(NamedTuple):
     labels: Counter[tuple[str, int]]
     """How often each binary label's column held -1, 0 and 1."""
     excluded: int
+    unmatched: Counter[int]
 
 
 def check_found(files: list[PreparedFile], place: str) -> None:
@@ -131,6 +133,7 @@ def _record(
         rows=sum(part.rows for part in parts),
         clicks=seen["label", 1],
         excluded=sum(result.excluded for result in results),
+        unmatched=sum((result.unmatched for result in results), Counter()),
         rejected=len(outcome.bad_rows),
         rejects=rejects,
         absent=sorted(outcome.absent or ()),
@@ -143,8 +146,11 @@ def _write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Wr
     labels = [column for column in encoder.columns if column.is_label]
     parts, held, held_bytes, excluded = [], [], 0, 0
     seen: Counter[tuple[str, int]] = Counter()
-    for _, encoded, bad in chunks:
+    unmatched: Counter[int] = Counter()
+    for _, rows, encoded, bad in chunks:
         table = usable_rows(encoded, bad)
+        for place, mask in rows.unmatched.items():
+            unmatched[place] += int(mask[is_usable(encoded, bad)].sum())
         excluded += len(encoded) - len(table) - len(bad)
         for name in (column.name for column in labels if column.kind == "label"):
             values, index = table[name].to_numpy(), table.schema.get_field_index(name)
@@ -159,7 +165,7 @@ def _write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Wr
             held, held_bytes = [], 0
     if sum(map(len, held)):
         parts.append(_write_part(folder, pa.concat_tables(held), extras))
-    return Written(parts, seen, excluded)
+    return Written(parts, seen, excluded, unmatched)
 
 
 def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
@@ -174,11 +180,10 @@ def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
     block_rows = int(np.clip(BLOCK_BYTES * len(table) // size, 64, BLOCK_ROWS))
     sink = pa.BufferOutputStream()
     # Dictionaries shrink ids as much as zstd does, and are three times as fast to read.
-    varied = ("number_", "time", "date_", ROW_HASH)
+    varied = ("number_", "vector_", "time", "date_", ROW_HASH)
     repetitive = [name for name in table.column_names if not name.startswith(varied)]
     repetitive += [f"{name}.list.element" for name in repetitive]
-    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
-    pq.write_table(table, sink, block_rows, use_dictionary=repetitive, **options)
+    pq.write_table(table, sink, block_rows, use_dictionary=repetitive, **PARQUET_OPTIONS)
     name = f"{xxhash.xxh3_128_hexdigest(stored := sink.getvalue())}.parquet"
     storage.write(storage.join(folder, name), [stored])
     return Part(

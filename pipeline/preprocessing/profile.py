@@ -62,11 +62,15 @@ def profile(config: Config, splits: Splits, cluster: Cluster) -> Iterator[Featur
     with tempfile.TemporaryDirectory(prefix="clickrank-") as folder:
         fitted = fit(every_id, config.data, splits.train, folder, cluster)
         slots = id_map.open_slots(slots_uri(folder, fitted.key), fitted.slots)
-    columns = fitted.fields.columns
+    fields, features = fitted.fields, features.flat
+    columns = fields.columns
     empty = sum(cluster.map(_missing, ((blocks, columns) for blocks in splits.train.tasks())))
     missing = dict(zip(columns, np.atleast_1d(empty / splits.train.rows).tolist(), strict=True))
     unseen = _unseen(fitted, slots, splits)
     for feature in features.sparse:
+        if feature.name in fields.history_names:
+            yield FeatureProfile(feature.name, "history", missing[column_of(feature).name])
+            continue
         table = fitted.tables[feature.table or feature.name]
         counts = slots["count"][table.first_slot :][: _extent(fitted, table)]
         counts = np.sort(counts[counts >= (feature.min_count or features.min_count or 1)])
@@ -81,8 +85,9 @@ def profile(config: Config, splits: Splits, cluster: Cluster) -> Iterator[Featur
             covered / max(table.lookups, 1),
             unseen.get(feature.name),
         )
-    for number in features.dense:
-        yield FeatureProfile(number.name, "number", missing[column_of(number).name])
+    for number in (*features.dense, *config.features.vectors):
+        kind = "counter" if number.name in fields.counted else "vector" if number.size else "number"
+        yield FeatureProfile(number.name, kind, missing[column_of(number).name])
 
 
 def _extent(fitted: Fitted, table: id_map.TableMap) -> int:
@@ -97,11 +102,13 @@ def _missing(blocks: list[Block], columns: list[str]) -> np.ndarray:
 
 def _unseen(fitted: Fitted, slots: np.ndarray, splits: Splits) -> dict[str, float]:
     fields, valid = fitted.fields, splits.valid
-    totals = np.zeros((len(fields.ids), 2))
-    for table in valid.read(valid.cover(0, valid.rows), fields.columns):
-        for total, field, bags in zip(totals, fields.ids, fields.bags(table), strict=True):
+    totals = np.zeros((len(fields.tallied), 2))
+    for table in valid.read(valid.cover(0, valid.rows), fields.id_columns):
+        for total, field, bags in zip(totals, fields.tallied, fields.bags(table), strict=True):
             rows = own_rows(bags.hashes, fitted.tables[field.table], slots)
             total += (rows < 0).sum(), len(rows)
     return {
-        f.name: float(new / all_) for f, (new, all_) in zip(fields.ids, totals, strict=True) if all_
+        f.name: float(new / all_)
+        for f, (new, all_) in zip(fields.tallied, totals, strict=True)
+        if all_
     }

@@ -1,6 +1,7 @@
 """Fits the statistics of dense features on the training rows, and takes signed logarithms."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.features import DenseFeature
+from clickrank.pipeline.encoding import vectors
 from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.encoding.numbers import LARGEST
 from clickrank.pipeline.jit import jit, take
@@ -15,6 +17,7 @@ from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks
 
 QUANTILE_SAMPLE_ROWS = 200_000
 DEFAULT_BUCKETS = 32
+VECTOR_SAMPLE_VALUES, VECTOR_VARIANCE = 8_000_000, 16
 MOST_DEVIATIONS = 10.0
 """A standardized number is clipped to this many standard deviations from the mean."""
 
@@ -32,6 +35,41 @@ class Scaling(BaseModel):
     std: float
     has_missing: bool
     edges: list[float]
+
+
+class VectorScaling(BaseModel):
+    """The statistics of one vector: each number's mean, and one scale for all of them.
+
+    A single scale keeps the angles between vectors. It is chosen so that a long vector weighs no
+    more than `VECTOR_VARIANCE` standardized numbers, and so does not drown the other features.
+    """
+
+    feature: DenseFeature
+    mean: list[float]
+    scale: float
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        return np.array(self.mean, np.float32)
+
+    def scaled(self, column: pa.ChunkedArray) -> np.ndarray:
+        """[row, size]. A missing vector is all zeros, which is the mean."""
+        present, rows = vectors.as_matrix(column, len(self.mean))
+        scaled = np.zeros((len(rows), len(self.mean)), np.float32)
+        with np.errstate(over="ignore"):
+            scaled[rows] = (present - self._mean) / np.float32(self.scale)
+        return scaled.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)
+
+
+def fit_vector(feature: DenseFeature, train: Split) -> VectorScaling:
+    name, size = column_of(feature).name, feature.size or 1
+    sample = train.sample(max(VECTOR_SAMPLE_VALUES // size, 1000), [name])[name]
+    present = vectors.as_matrix(sample, size)[0].astype(float)
+    present = present if len(present) else np.zeros((1, size))
+    scale = np.sqrt(present.var(axis=0).sum() / min(size, VECTOR_VARIANCE))
+    return VectorScaling(
+        feature=feature, mean=present.mean(axis=0).tolist(), scale=scale if scale > 1e-30 else 1
+    )
 
 
 def raw_numbers(

@@ -1,14 +1,16 @@
 """Reads and encodes raw files piece by piece in tasks, and puts the results back in order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.expansion import Expanded
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Chunk, Piece, RawFile, Wanted, read_piece
 from clickrank.pipeline.sources.chunks import PIECE_BYTES, BadLine, cut
@@ -26,11 +28,13 @@ class RejectedRow(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A chunk of raw rows, the same rows encoded, and the indexes of those that are bad."""
+    """Some rows of a chunk, exploded and joined, the same rows encoded, and those that are bad."""
 
     chunk: Chunk
+    rows: Expanded
     table: pa.Table
     bad: list[int]
+    """Indexes into `table`. If one of a request's candidates is bad, all of them are."""
 
 
 ChunkConsumer = Callable[[Iterator[Encoded]], Any]
@@ -68,6 +72,8 @@ class Scan:
     max_bad_rows: int
     option: str = "data.max_bad_rows"
     piece_bytes: int = PIECE_BYTES
+    also: Sequence[str] = ()
+    """Joined columns that the consumer reads, beside those that the encoder does."""
 
     def run(
         self, files: list[RawFile], cluster: Cluster, title: str
@@ -151,19 +157,28 @@ def _encoded(scan: Scan, piece: Piece, outcome: Outcome) -> Iterator[Encoded]:
         for chunk in read_piece(piece, scan.encoder.written, scan.wanted):
             outcome.span, outcome.unit = chunk.span, chunk.unit
             if len(chunk.frame):
-                table, problems = scan.encoder.encode(chunk.frame, chunk.hints)
-                problems |= chunk.problems
-                for row in sorted(problems)[: scan.max_bad_rows + 1]:
-                    line, text = chunk.source(row)
-                    bad = RejectedRow(outcome.lines + line, problems[row], text[:REJECT_TEXT_CHARS])
-                    outcome.bad_rows.append(bad)
-                if len(outcome.bad_rows) > scan.max_bad_rows:
-                    return
                 lacking = scan.encoder.lacking(chunk.unfound)
                 if lacking and not chunk.hints.records:
                     raise UserError(f"{piece.file.uri} has no column {min(lacking)!r}.")
                 outcome.absent = absent_from_all([outcome.absent, chunk.absent | lacking])
-                yield Encoded(chunk, table, sorted(problems))
+                for encoded in _encoded_chunk(scan, chunk, outcome):
+                    if len(outcome.bad_rows) > scan.max_bad_rows:
+                        return
+                    yield encoded
             outcome.lines += chunk.lines
     except BadLine as error:
         outcome.fatal = RejectedRow(outcome.lines + error.line, error.reason, "")
+
+
+def _encoded_chunk(scan: Scan, chunk: Chunk, outcome: Outcome) -> Iterator[Encoded]:
+    """Bad rows are counted and named as the log has them, so a bad request counts once."""
+    context = scan.encoder.context(chunk.hints)
+    context.problems |= chunk.problems
+    for rows, table in scan.encoder.encode_logged(chunk.frame, context, scan.also):
+        bad = rows.from_any(context.problems)
+        for row in np.unique(rows.origins[bad])[: scan.max_bad_rows + 1].tolist():
+            line, text = chunk.source(row)
+            outcome.bad_rows.append(
+                RejectedRow(outcome.lines + line, context.problems[row], text[:REJECT_TEXT_CHARS])
+            )
+        yield Encoded(chunk, rows, table, bad)

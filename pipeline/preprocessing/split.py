@@ -1,6 +1,7 @@
 """Defines a split as rules that select rows of the prepared parts, and reads those rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 from typing import Any, Literal, NamedTuple
@@ -78,6 +79,8 @@ class Block(NamedTuple):
     drawn: bool
     """Whether a split by fraction draws held-out rows from this block. See `Rule.stride`."""
     whole_part: bool
+    counted: str | None = None
+    """The file with the part's counters and histories, if it has any."""
 
     @property
     def needs(self) -> list[str]:
@@ -128,11 +131,21 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
         key, first = 0, len(blocks)
         for part in segment.parts:
             uri = storage.join(folder, part.name)
+            counted = part.counted and storage.join(folder, part.counted)
             for group, start in enumerate(range(0, part.rows, part.block_rows)):
                 rows = min(part.block_rows, part.rows - start)
                 drawn = (len(blocks) - first) % segment.rule.stride == 0
                 blocks.append(
-                    Block(uri, group, key + start, rows, segment.rule, drawn, rows == part.rows)
+                    Block(
+                        uri,
+                        group,
+                        key + start,
+                        rows,
+                        segment.rule,
+                        drawn,
+                        rows == part.rows,
+                        counted,
+                    )
                 )
             key += part.rows
     return blocks
@@ -140,29 +153,67 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
 
 @lru_cache(maxsize=256)
 def _footer(uri: str) -> pq.FileMetaData:
-    """Reads a part's Parquet footer. Caching is safe because the name is the hash of its bytes."""
+    """Reads a part's Parquet footer. Caching is safe because the name fixes the content."""
     with storage.open_file(uri) as stream:
         return pq.read_metadata(stream)
 
 
 def read_blocks(blocks: Sequence[Block], columns: Sequence[str]) -> Iterator[pa.Table]:
     """Yields a table of the selected rows for each block."""
-    for (uri, whole_part), run in groupby(blocks, lambda block: (block.uri, block.whole_part)):
+    for (uri, counted), run in groupby(blocks, lambda block: (block.uri, block.counted)):
+        with ExitStack() as exits:
+            own = beside = None
+            for block in run:
+                own = own or exits.enter_context(_PartFile(uri, block.whole_part))
+                names = list(dict.fromkeys([*columns, *block.needs]))
+                others = [name for name in names if name not in own.names] if counted else []
+                table = own.read(block, [name for name in names if name not in others])
+                if counted and others:
+                    beside = beside or exits.enter_context(_PartFile(counted, block.whole_part))
+                    table = side_by_side(table, beside.read(block, others))
+                kept = block.keeps(table)
+                yield table if kept.all() else table.take(np.flatnonzero(kept))
+
+
+def side_by_side(left: pa.Table, right: pa.Table) -> pa.Table:
+    """Joins two tables of the same rows. The right one's columns replace any of the same name."""
+    return pa.table({name: table[name] for table in (left, right) for name in table.column_names})
+
+
+class _PartFile:
+    """An open Parquet file of prepared rows, whose errors name it."""
+
+    def __init__(self, uri: str, whole_part: bool) -> None:
+        self._uri = uri
+        with self._reporting():
+            self._file = pq.ParquetFile(
+                storage.open_file(uri),
+                metadata=None if whole_part else _footer(uri),
+                pre_buffer=storage.is_remote(uri),
+                page_checksum_verification=True,
+            )
+
+    def __enter__(self) -> "_PartFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close(force=True)
+
+    @cached_property
+    def names(self) -> set[str]:
+        return set(self._file.schema_arrow.names)
+
+    def read(self, block: Block, names: list[str]) -> pa.Table:
+        with self._reporting():
+            return self._file.read_row_group(block.group, names, use_threads=False)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
         try:
-            with storage.reporting("read", uri), storage.open_file(uri) as stream:
-                parquet = pq.ParquetFile(
-                    stream,
-                    metadata=None if whole_part else _footer(uri),
-                    pre_buffer=storage.is_remote(uri),
-                    page_checksum_verification=True,
-                )
-                for block in run:
-                    names = list(dict.fromkeys([*columns, *block.needs]))
-                    table = parquet.read_row_group(block.group, names, use_threads=False)
-                    kept = block.keeps(table)
-                    yield table if kept.all() else table.take(np.flatnonzero(kept))
+            with storage.reporting("read", self._uri):
+                yield
         except pa.ArrowException as error:
-            raise storage.Damaged(f"{uri} is damaged; delete it and rerun. {error}") from None
+            raise storage.Damaged(f"{self._uri} is damaged; delete it and rerun. {error}") from None
 
 
 class Split(BaseModel):
@@ -221,6 +272,11 @@ class Split(BaseModel):
     @property
     def aggregated(self) -> bool:
         return self.impressions != self.rows
+
+    @property
+    def counted(self) -> list[str]:
+        """The files with the rows' counters and histories."""
+        return [part.counted for s in self.segments for part in s.parts if part.counted]
 
     @property
     def identity(self) -> str:

@@ -10,6 +10,7 @@ from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings, moment_of
 from clickrank.pipeline.encoding.columns import Column
+from clickrank.pipeline.encoding.times import shown
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing import copies
 from clickrank.pipeline.preprocessing.manifest import SPLITS, Manifest, Part, SplitName, parts_of
@@ -237,9 +238,7 @@ def _start(times: np.ndarray, held_out: float | str, name: SplitName) -> int:
         return latest_from(times, min(held_out, 1))
     start = (moment_of(held_out) - EPOCH) // MICROSECOND
     if not times.min() < start <= times.max():
-        first, last = (
-            np.datetime64(int(time), "us").astype("M8[s]") for time in (times.min(), times.max())
-        )
+        first, last = shown(times.min()), shown(times.max())
         raise UserError(
             f"data.split.{name}: {held_out} leaves no rows on one side. The rows to split run from "
             f"{first} to {last}, in UTC."

@@ -17,6 +17,7 @@ from clickrank.pipeline.encoding.derive import Expression
 from clickrank.pipeline.encoding.encoder import FORMAT_1_HASH, HASH, Encoder
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation.calibration import Calibration
+from clickrank.pipeline.features.state import STATE, CountedState, StateIndex
 from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.preprocessing.synonyms import with_synonyms
 from clickrank.pipeline.sources.chunks import normalized_name
@@ -26,6 +27,7 @@ from clickrank.pipeline.sources.header import find_header
 from clickrank.pipeline.sources.text import open_text
 
 MANIFEST = "bundle.json"
+PROBABILITY = "probability"
 IDS, TABLES, HEAD = "ids.bin", "tables.safetensors", "head.onnx"
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -63,7 +65,7 @@ class Origin(BaseModel):
 
 
 class Bundle(storage.Stored):
-    """The contents of `bundle.json`: all that scoring needs beside the three large files.
+    """The contents of `bundle.json`: all that scoring needs beside the large files.
 
     Those lie in a folder named `version`, and this is written after them. So an export overwrites
     nothing that a server is reading, and a reader sees either the old model or the new one, whole.
@@ -78,6 +80,10 @@ class Bundle(storage.Stored):
     """For each of the layout's labels."""
     weights: dict[str, float] = {}
     """The labels' weights in a ranking, unless a request gives its own."""
+    state: StateIndex | None = None
+    """With counters or histories that are built from the log, their state at its end."""
+    events: Encoder | None = None
+    """The encoder for logged rows that are to update that state."""
     precision: Precision
     files: dict[str, File]
 
@@ -103,6 +109,11 @@ class Bundle(storage.Stored):
         links = self.layout.links
         plain = len(links) == 1 and links[self.layout.labels[0]].kind == "binary"
         return {} if plain else {f"predicted_{label}": label for label in links}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """All the outputs, and the label of each."""
+        return {PROBABILITY: self.layout.labels[0], **self.named_outputs}
 
 
 class Pointer(storage.Stored):
@@ -137,7 +148,14 @@ def find_bundle(uri: str) -> tuple[str, Bundle]:
 
 
 def encoder_of(folder: str, bundle: Bundle) -> Encoder:
-    return with_synonyms(bundle.encoder, bundle.fitted, storage.join(folder, IDS))
+    encoder = with_synonyms(bundle.encoder, bundle.fitted, storage.join(folder, IDS))
+    return encoder.with_expansion(folder=folder) if encoder.expansion.tables else encoder
+
+
+def state_of(folder: str, bundle: Bundle, verify: bool) -> CountedState | None:
+    if bundle.state is None:
+        return None
+    return CountedState.of(bundle.state, map_file(folder, bundle, STATE, verify))
 
 
 def format_of_logs(bundle: Bundle, file: RawFile, overrides: list[str]) -> FileFormat:
@@ -178,4 +196,4 @@ def map_file(folder: str, bundle: Bundle, name: str, verify: bool) -> np.ndarray
                 checksum.update(chunk)
             if checksum.hexdigest() != expected.checksum:
                 raise storage.Damaged(f"{uri} is damaged: its checksum is wrong.")
-        return np.asarray(np.memmap(path, np.uint8, "r"))
+        return large_files.mapped(path)

@@ -1,6 +1,7 @@
 """What a model has learned: its largest weights and pairs, with the names of their ids."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations, pairwise
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from clickrank.pipeline.preprocessing.fields import Bags, code_hashes, crossed, 
 from clickrank.pipeline.serving.importance import LabelledSample
 
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
-MISSING = "(missing)"
+MISSING, NOT_SAMPLED = "(missing)", "(not in the sample)"
 MOST_PAIRS_A_ROW = 256
 
 Names = dict[int, str]
@@ -116,6 +117,9 @@ class Explainer:
             if feature.name == name:
                 bounds = pairwise([-np.inf, *scaling.edges, np.inf])
                 return _coded([f"[{low:g}, {high:g})" for low, high in bounds])
+        for history in self._fields.histories:
+            if history.output == name:  # its ids are named where they are candidates
+                return defaultdict(lambda: NOT_SAMPLED, self._names(history.of))
         for sparse in features.sparse:
             if sparse.name == name and sparse.part:
                 return _coded(WEEKDAYS if sparse.part == "weekday" else list(map(str, range(24))))

@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable
 
 from clickrank.pipeline import progress
+from clickrank.pipeline.features.event_stores import open_store
+from clickrank.pipeline.features.live import rehearse
 from clickrank.pipeline.jit import INTERPRETED_ITEMS
-from clickrank.pipeline.serving.bundle import find_bundle
+from clickrank.pipeline.serving.bundle import Bundle, find_bundle
 from clickrank.pipeline.serving.scorer import Scorer
 
 POLLS_BEFORE_RETRY = 5
@@ -19,22 +21,26 @@ class Follower:
     `problem` says why.
     """
 
-    def __init__(self, uri: str, threads: int | None = None) -> None:
+    def __init__(self, uri: str, threads: int | None = None, state: str | None = None) -> None:
         self._uri, self._threads = uri, threads
-        self.scorer = self._warmed(Scorer(*find_bundle(uri), threads))
+        self.store = open_store(state)
+        """The live events, which all bundles share so that a swap keeps them."""
+        self.scorer = self._warmed(*find_bundle(uri))
         """The scorer in use. Read it once a request, so that a request uses one bundle only."""
         self.problem: str | None = None
         self.on_swap: Callable[[bool], None] = lambda succeeded: None
 
-    @staticmethod
-    def _warmed(scorer: Scorer) -> Scorer:
+    def _warmed(self, folder: str, bundle: Bundle) -> Scorer:
         """Proves that the scorer works, on enough rows to compile its loops before any request."""
+        scorer = Scorer(folder, bundle, self._threads, store=self.store)
         columns, derived = scorer.encoder.columns, scorer.encoder.derivation.columns
         # "0" is an id, but it might not be what a date or an expression needs.
-        others = {c.source for c in columns if c.kind == "date"} | set(derived)
+        others = {c.source for c in columns if c.kind in ("date", "time", "vector")} | set(derived)
         others |= {name for expression in derived.values() for name in expression.reads}
         row = {c.source: "0" for c in columns if c.source not in others}
         scorer.predict([row] * (INTERPRETED_ITEMS + 1))
+        if scorer.state:
+            rehearse(scorer.state)
         return scorer
 
     def refresh(self) -> bool:
@@ -42,7 +48,7 @@ class Follower:
         try:
             folder, bundle = find_bundle(self._uri)
             if bundle.version != self.scorer.bundle.version:
-                self.scorer = self._warmed(Scorer(folder, bundle, self._threads))
+                self.scorer = self._warmed(folder, bundle)
                 progress.say(f"Now serving {bundle.version}")
                 self.on_swap(True)
             self.problem = None

@@ -6,13 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.config.features import DenseFeature, SparseFeature
 from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.config.metrics import Metric
 from clickrank.pipeline.encoding.columns import Column, column_of, columns_of_labels, weights_name
 from clickrank.pipeline.encoding.encoder import usable_rows
 from clickrank.pipeline.errors import UserError, suggestion
 from clickrank.pipeline.evaluation.totals import ScoredRows, totals_for
+from clickrank.pipeline.preprocessing.split import side_by_side
 from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets
+from clickrank.pipeline.serving import replay
 from clickrank.pipeline.serving.scorer import Scorer
 from clickrank.pipeline.sources import RawFile
 from clickrank.pipeline.sources.sample import sample
@@ -66,15 +69,21 @@ class LabelledSample:
         ).filtering(origin.where)
         self.context, self.frames, tables = encoder.context(), [], []
         for frame, hints in sample(files, written, encoder.wanted, rows):
-            table, problems = encoder.encode(frame, hints)
-            tables.append(usable_rows(table, problems))
-            self.frames.append(
-                derivation.apply(frame, scorer.encoder.sources, encoder.context(hints))
-            )
-        self.table = pa.concat_tables(tables).combine_chunks()
-        if not len(self.table):
-            reason = min(problems.values(), default="data.where excludes them all")
+            for run, table in encoder.encode_logged(frame, context := encoder.context(hints)):
+                tables.append(usable_rows(table, run.from_any(context.problems)))
+                sources = scorer.encoder.sources
+                self.frames.append(derivation.apply(run.frame, sources, encoder.context(hints)))
+        if not sum(map(len, tables)):
+            reason = min(context.problems.values(), default="data.where excludes them all")
             raise UserError(f"{files[0].uri} has no rows that can be read: {reason}.")
+        self.table = pa.concat_tables(tables, promote_options="default").combine_chunks()
+        if len(self.table) > rows:  # each sampled request has given several
+            drawn = np.random.default_rng(0).permutation(len(self.table))[:rows]
+            self.table = self.table.take(np.sort(drawn))
+        if scorer.state and scorer.events:
+            self.table = replay.sampled(
+                scorer.state, scorer.encoder, scorer.events, files, written, self.table
+            )
         targets = Targets(labels=read, weighted=False)
         totals = list(map(LabelTotals.from_sums, targets.totals(self.table)))
         self._targets = targets.with_totals(totals).read(self.table)
@@ -85,25 +94,31 @@ class LabelledSample:
     def importances(self) -> dict[str, list[Importance]]:
         """By label, how much worse the model gets when a feature is shuffled among the rows."""
         draw, base = np.random.default_rng(0), self._figures(self.table)
-        features: dict[Column, list[str]] = {}
-        for feature in (*self._fields.features.sparse, *self._fields.features.dense):
-            features.setdefault(column_of(feature), []).append(feature.name)
+        features: dict[Column | str, list[SparseFeature | DenseFeature]] = {}
+        for feature in self._fields.all_features:
+            # A counter's numbers are shuffled together, since each can stand in for the others.
+            group = self._fields.counted.get(feature.name) or column_of(feature)
+            features.setdefault(group, []).append(feature)
         found: dict[str, list[Importance]] = {label: [] for label in self.labels}
-        for column, names in features.items():
-            trials = [self._figures(self._shuffled(column, draw)) for _ in range(PERMUTATIONS)]
+        for group, members in features.items():
+            columns = set(map(column_of, members))
+            title = (
+                f"counter {group}" if isinstance(group, str) else ", ".join(f.name for f in members)
+            )
+            trials = [self._figures(self._shuffled(columns, draw)) for _ in range(PERMUTATIONS)]
             for label, listed in found.items():
                 harms = [
                     _harm(metric, base[label], [trial[label] for trial in trials])
                     for metric in self.measures(label)
                 ]
-                listed.append(Importance(", ".join(names), *harms))
+                listed.append(Importance(title, *harms))
         return {k: sorted(v, key=lambda i: -(i.loss_rise or 0)) for k, v in found.items()}
 
-    def _shuffled(self, column: Column, draw: np.random.Generator) -> pa.Table:
-        table, order = self.table, draw.permutation(len(self.table))
-        for name in [column.name, *[weights_name(column)] * column.weighted]:
-            table = table.set_column(table.column_names.index(name), name, table[name].take(order))
-        return table
+    def _shuffled(self, columns: set[Column], draw: np.random.Generator) -> pa.Table:
+        names = [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
+        return side_by_side(
+            self.table, self.table.select(names).take(draw.permutation(len(self.table)))
+        )
 
     def _figures(self, table: pa.Table) -> dict[str, dict[str, Any]]:
         logits = as_logged = self.scorer.logits_by_label(table)

@@ -80,6 +80,7 @@ def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[st
 
 
 def _from_dicts(rows: Sequence[Any], wanted: Wanted, harmless: set[str]) -> pl.DataFrame:
+    """Leaves out the optional columns that no row has."""
     names, flat = set(wanted.names) - harmless, set()
     for index, row in enumerate(rows):
         if not isinstance(row, dict | Mapping):  # the first is much quicker to check
@@ -89,7 +90,13 @@ def _from_dicts(rows: Sequence[Any], wanted: Wanted, harmless: set[str]) -> pl.D
             flat |= names & row.keys()
         elif len(flat) < len(names):
             flat = set(names)
-    whole = flat | harmless
+    if wanted.optional:
+        sent = set().union(*rows)
+        unsent = {n for n in wanted.optional - sent if n.partition(".")[0] not in sent}
+        wanted = wanted._replace(names=[n for n in wanted.names if n not in unsent] or wanted.names)
+    whole = flat | {
+        name for name in harmless if "." not in name or any(name in row for row in rows)
+    }
     paths = {name: (name,) if name in whole else tuple(name.split(".")) for name in wanted.names}
     if dotted := [name for name in flat if "." in name]:  # some rows may nest what others do not
         rows = [{n: dicts.value_at(row, n.split(".")) for n in dotted} | dict(row) for row in rows]
@@ -112,3 +119,12 @@ def _check_spelling(
         key = next((key for key in strays if suggestion(key, absent)), strays[0])
         hint = suggestion(key, absent) or f" If {min(absent)!r} is missing, send it as null."
         raise BadRow(index, f"{excerpt(key)} is no feature of this model.{hint}")
+
+
+def as_dicts(rows: Any) -> Sequence[Mapping[str, Any]]:
+    """Rows that `as_frame` has accepted, with all their columns."""
+    if isinstance(rows, Sequence):
+        return rows
+    if isinstance(rows, pl.DataFrame):
+        return rows.to_dicts()
+    return rows.to_pylist() if hasattr(rows, "to_pylist") else rows.to_dict("records")

@@ -3,11 +3,12 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,15 +19,17 @@ import pyarrow.parquet as pq
 from clickrank.pipeline import progress, storage, stores
 from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import KEPT
+from clickrank.pipeline.encoding.encoder import KEPT, Encoder
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan, absent_from_all, work_in
-from clickrank.pipeline.serving.bundle import Bundle, encoder_of
+from clickrank.pipeline.serving import replay
+from clickrank.pipeline.serving.bundle import PROBABILITY, Bundle, encoder_of, state_of
+from clickrank.pipeline.serving.replay import Replay, Waiting
 from clickrank.pipeline.serving.scorer import Scorer
-from clickrank.pipeline.sources import Chunk, RawFile, Wanted, mixed
+from clickrank.pipeline.sources import RawFile, Wanted, mixed
 from clickrank.pipeline.sources.chunks import PIECE_BYTES
+from clickrank.pipeline.sources.hints import Hints
 
-PROBABILITY = "probability"
 OURS = {b"clickrank": b"scores"}
 """The metadata that marks a Parquet file of scores, so that a later `predict` may replace it."""
 OUR_HEADER = rb'((?:"[^"\n]*",)*)"probability"(?:,"predicted_[^\n]*")?\n'
@@ -103,7 +106,7 @@ def predict(
     """
     if not target.lower().endswith((".parquet", ".csv")):
         raise UserError(f"--to must end in .parquet or .csv, not {storage.name_of(target)!r}.")
-    keep, outputs = list(dict.fromkeys(keep)), [PROBABILITY, *bundle.named_outputs]
+    keep, outputs = list(dict.fromkeys(keep)), list(bundle.outputs)
     clash = next((name for name in outputs if name in keep), PROBABILITY)
     if clash in keep or storage.identity(target) in {storage.identity(f.uri) for f in files}:
         raise UserError(f"The scores would overwrite the input, or its column {clash!r}.")
@@ -116,26 +119,38 @@ def predict(
         raise UserError(f"{target} exists, and holds no scores. Name another, or add --force.")
     encoder = encoder_of(folder, bundle).model_copy(update={"written": written})
     encoder = encoder.filtering(bundle.origin.where if where else None)
+    events = bundle.events and bundle.events.model_copy(update={"written": written})
+    made, logged = encoder.expansion.needed(keep)
     names, optional, _ = encoder.wanted
-    wanted = Wanted(list(dict.fromkeys(names + keep)), optional - set(keep))
+    wanted = Wanted(
+        list(dict.fromkeys(names + logged + made)),
+        (optional | {*made, *logged} - {*names}) - ({*keep} - {*made}),
+    )
+    wanted = replay.with_labels(wanted, events) if events else wanted
     with Cluster() as cluster, tempfile.TemporaryDirectory(prefix="clickrank-") as scratch:
         sink = _Sink(os.path.join(scratch, "scores"), target.lower().endswith(".csv"))
+        state = state_of(folder, bundle, verify=True)
+        replayed = state and Replay(state, cluster)
+        hold = partial(_waiting, events, keep)
         if work_in(files) >= WORTH_RAY_BYTES and find_spec("ray"):
             cluster.start()
-            job, piece_bytes = (
-                partial(_score_in_task, folder, bundle.model_dump_json(), keep),
+            score, piece_bytes = (
+                partial(_score_in_task, folder, bundle.model_dump_json()),
                 PIECE_BYTES,
             )
+            job = partial(_each_chunk, hold, None if replayed else score)
         else:
-            job, piece_bytes = (
-                partial(_score_here, Scorer(folder, bundle, threads=1), keep, sink),
-                1 << 62,
-            )
-        scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes)
+            score = partial(_scored, Scorer(folder, bundle, threads=None if replayed else 1))
+            job, piece_bytes = partial(_score_here, hold, score, sink), 1 << 62
+            job = partial(_each_chunk, hold, None) if replayed else job
+        also = made + (events.underived if events else [])
+        scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes, also)
         bad, absent = 0, None
-        for file, tables, outcome in scan.run(files, cluster, "Scoring"):
-            for table in tables:
-                sink.add(table)
+        for file, results, outcome in scan.run(
+            files, cluster, "Reading" if replayed else "Scoring"
+        ):
+            for result in results:
+                (replayed or sink).add(result)
             if outcome is None:
                 continue
             for row in outcome.bad_rows[: max(BAD_ROWS_SHOWN - bad, 0)]:
@@ -146,6 +161,8 @@ def predict(
             raise UserError(f"No record of {files[0].uri} has {min(absent)!r}.")
         if bad:
             progress.say(f"{bad:,} bad rows have no probability")
+        for table in replayed.results(score) if replayed else ():
+            sink.add(table)
         sink.close(keep, outputs)
         if target.startswith("s3://") and os.path.getsize(sink.path) > stores.MOST_UPLOAD_BYTES:
             raise UserError("The scores pass 97 GiB, the most for one file in S3. Split the log.")
@@ -173,28 +190,36 @@ def _holds_scores(target: str, keep: list[str], bundle: Bundle) -> bool:
     return False
 
 
-def _kept(chunk: Chunk, name: str) -> pl.Series:
+def _kept(cells: pl.Series, hints: Hints) -> pl.Series:
     """Returns a `--keep` column. JSON values may differ in type by row, so they become text."""
-    cells = chunk.frame[name]
-    if chunk.hints.records:
-        return mixed.to_text(cells).alias(name)
+    if hints.records:
+        return mixed.to_text(cells).alias(cells.name)
     return next(iter(mixed.by_type(cells).values())) if mixed.is_mixed(cells.dtype) else cells
 
 
-def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
-    chunk, table, bad = encoded
+def _waiting(events: Encoder | None, keep: list[str], encoded: Encoded) -> Waiting:
+    """All that is needed to score some rows and write them, without the chunk that they are from."""
+    chunk, rows, table, bad = encoded
+    kept = [_kept(rows.frame[name], chunk.hints) for name in keep]
+    if chunk.problems:  # a malformed record has no cells to keep
+        malformed = pl.Series(np.isin(rows.origins, list(chunk.problems)))
+        kept = [
+            cells.gather(pl.int_range(len(table), eager=True).set(malformed, None))
+            for cells in kept
+        ]
+    return Waiting(replay.as_events(events, encoded) if events else table, (kept, bad))
+
+
+def _scored(scorer: Scorer, waiting: Waiting) -> pa.Table:
+    table, (kept, bad) = waiting
     with np.errstate(invalid="ignore"):
         predictions = scorer.predictions(table)
     for values in predictions.values():
         values[bad] = np.nan
-    outputs = {PROBABILITY: scorer.labels[0], **scorer.bundle.named_outputs}
     columns = [
-        pl.Series(name, predictions[label], nan_to_null=True) for name, label in outputs.items()
+        pl.Series(name, predictions[label], nan_to_null=True)
+        for name, label in scorer.bundle.outputs.items()
     ]
-    kept = [_kept(chunk, name) for name in keep]
-    if chunk.problems:  # a malformed record has no cells to keep
-        places = pl.int_range(len(table), eager=True).scatter(sorted(chunk.problems), None)
-        kept = [cells.gather(places) for cells in kept]
     scored = pl.DataFrame([*kept, *columns])
     if KEPT in table.column_names:
         scored = scored.filter(pl.Series(table[KEPT]).scatter(bad, True))
@@ -202,14 +227,26 @@ def _scored(scorer: Scorer, keep: list[str], encoded: Encoded) -> pa.Table:
 
 
 def _score_here(
-    scorer: Scorer, keep: list[str], sink: _Sink, chunks: Iterator[Encoded]
+    hold: Callable[[Encoded], Waiting],
+    score: Callable[[Waiting], pa.Table],
+    sink: _Sink,
+    chunks: Iterator[Encoded],
 ) -> list[pa.Table]:
     """Scores in this process: the calling thread reads and encodes while a thread pool scores."""
     with ThreadPoolExecutor(cores()) as pool:
-        started = (pool.submit(_scored, scorer, keep, encoded) for encoded in chunks)
+        started = (pool.submit(score, hold(encoded)) for encoded in chunks)
         for scored in running_ahead(started, cores()):
             sink.add(scored.result())
     return []
+
+
+def _each_chunk(
+    hold: Callable[[Encoded], Waiting],
+    score: Callable[[Waiting], pa.Table] | None,
+    chunks: Iterator[Encoded],
+) -> list[Any]:
+    """Without `score` the rows go back unscored, since they must wait for a replay."""
+    return [score(waiting) if score else waiting for waiting in map(hold, chunks)]
 
 
 @lru_cache(maxsize=1)
@@ -217,7 +254,5 @@ def _worker_scorer(folder: str, manifest: str) -> Scorer:
     return Scorer(folder, Bundle.model_validate_json(manifest), threads=1)
 
 
-def _score_in_task(
-    folder: str, manifest: str, keep: list[str], chunks: Iterator[Encoded]
-) -> list[pa.Table]:
-    return [_scored(_worker_scorer(folder, manifest), keep, encoded) for encoded in chunks]
+def _score_in_task(folder: str, manifest: str, waiting: Waiting) -> pa.Table:
+    return _scored(_worker_scorer(folder, manifest), waiting)

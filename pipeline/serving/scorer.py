@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
-import polars as pl
 import pyarrow as pa
 
 from clickrank.pipeline.cluster import cores
 from clickrank.pipeline.config.load import checked_uri
+from clickrank.pipeline.encoding import joins
 from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 from clickrank.pipeline.evaluation.calibration import calibrated
+from clickrank.pipeline.features.event_stores import EventStore, MemoryStore, open_store
+from clickrank.pipeline.features.live import LiveState, Observed
 from clickrank.pipeline.loading.buffer import BufferSlice
 from clickrank.pipeline.loading.collator import Collator
 from clickrank.pipeline.preprocessing.id_map import SLOT, shared_row_of
@@ -27,11 +29,13 @@ from clickrank.pipeline.serving.bundle import (
     find_bundle,
     map_file,
     onnx_inputs,
+    state_of,
 )
-from clickrank.pipeline.serving.inputs import BadRow, as_frame, with_context
+from clickrank.pipeline.serving.inputs import BadRow
+from clickrank.pipeline.serving.replay import with_counted
+from clickrank.pipeline.serving.row_encoder import Admit, EncodedRows, RowEncoder
 from clickrank.pipeline.serving.tables import BundleTables
 from clickrank.pipeline.sources import mixed
-from clickrank.pipeline.sources.hints import Hints
 
 POOLED_BYTES_AT_ONCE = 2 << 20
 ENCODED_BYTES_AT_ONCE = 32 << 20
@@ -56,12 +60,26 @@ class Scorer:
     """
 
     def __init__(
-        self, folder: str, bundle: Bundle, threads: int | None = None, verify: bool = True
+        self,
+        folder: str,
+        bundle: Bundle,
+        threads: int | None = None,
+        verify: bool = True,
+        store: EventStore | None = None,
     ) -> None:
-        self.bundle, self._wanted = bundle, bundle.encoder.wanted
-        self._harmless = {*bundle.origin.other_columns, *self._wanted.names} - {*self.columns}
+        self.bundle = bundle
         self._slots = map_file(folder, bundle, IDS, verify).view(SLOT)
         self.encoder = encoder_of(folder, bundle)
+        files = (table.file for table in self.encoder.expansion.tables)
+        mapped = {f: joins.opened(pa.py_buffer(map_file(folder, bundle, f, verify))) for f in files}
+        if mapped:
+            self.encoder = self.encoder.with_expansion(mapped=mapped)
+        known = {*bundle.origin.other_columns, *self.encoder.wanted.names}
+        self._rows = RowEncoder(self.encoder, known)
+        self.state = state_of(folder, bundle, verify)
+        self.live = self.state and LiveState(self.state, store or MemoryStore())
+        self.events = bundle.events and bundle.events.with_expansion(mapped=mapped)
+        self._events = RowEncoder(self.events, known) if self.events else None
         self._collator = Collator(bundle.fitted, bundle.layout, self._slots)
         self.tables = BundleTables(map_file(folder, bundle, TABLES, verify), bundle.layout)
         options = onnxruntime.SessionOptions()
@@ -76,13 +94,15 @@ class Scorer:
         )
 
     @classmethod
-    def load(cls, uri: str, threads: int | None = None, verify: bool = True) -> "Scorer":
-        return cls(*find_bundle(checked_uri(uri)), threads, verify)
+    def load(
+        cls, uri: str, threads: int | None = None, verify: bool = True, state: str | None = None
+    ) -> "Scorer":
+        return cls(*find_bundle(checked_uri(uri)), threads, verify, open_store(state))
 
     @property
     def columns(self) -> list[str]:
-        """The raw columns that the model reads."""
-        return self.bundle.encoder.inputs
+        """The columns that a caller should send for a candidate. Any others can be computed."""
+        return self.encoder.candidate_inputs
 
     @property
     def labels(self) -> list[str]:
@@ -90,27 +110,36 @@ class Scorer:
         return list(self.bundle.layout.labels)
 
     def predict(self, rows: Any) -> np.ndarray:
-        """The main label's prediction for each row of a pandas, Polars or Arrow table or dicts."""
+        """The main label's prediction for each row of a pandas, Polars or Arrow table or dicts.
+
+        With `data.explode`, a request's row gives a prediction for each of its candidates.
+        """
         return self.predict_labels(rows)[self.bundle.layout.labels[0]]
 
-    def predict_labels(self, rows: Any) -> dict[str, np.ndarray]:
+    def predict_labels(self, rows: Any, admit: Admit | None = None) -> dict[str, np.ndarray]:
         """Every label's prediction for each row: a probability, or a number's expected value."""
-        return self._predictions(*as_frame(rows, self._wanted, self._harmless))
+        return self._predictions(self._rows.rows(rows, admit))
 
-    def _predictions(self, frame: pl.DataFrame, hints: Hints) -> dict[str, np.ndarray]:
-        if not len(frame):
+    def _predictions(self, encoded: EncodedRows | None) -> dict[str, np.ndarray]:
+        if encoded is None:
             return {label: np.empty(0) for label in self.labels}
-        if absent := self._wanted.optional - set(frame.columns):
-            if lacking := self.encoder.lacking(absent):
-                raise UserError(f"The table has no column {min(lacking)!r}.")
-            frame = frame.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
-        table, problems = self.encoder.encode(frame, hints)
-        if problems:
-            raise BadRow(min(problems), problems[min(problems)])
+        table, origins = encoded
+        if self.live:
+            table = with_counted(table, self.live.features(table))
         predictions = self.predictions(table)
         if (unscored := ~np.isfinite(list(predictions.values())).all(axis=0)).any():
-            raise BadRow(int(unscored.argmax()), "its numbers are too large to score")
+            raise BadRow(int(origins[unscored.argmax()]), "its numbers are too large to score")
         return predictions
+
+    def observe(self, rows: Any, admit: Admit | None = None) -> Observed:
+        """Counts logged rows, with their labels, into the counters and histories.
+
+        Rows that are scored in later ticks then see them. If any row is bad, none is counted.
+        """
+        if self.live is None or self._events is None:
+            raise UserError("This model has no counters or histories, so it takes no events.")
+        events = self._events.events(rows, admit)
+        return self.live.observe(*events) if events and len(events[0]) else Observed(0, 0, 0)
 
     def rank(
         self,
@@ -142,7 +171,7 @@ class Scorer:
                 raise UserError(f"weights: the model has no label {excerpt(name)}.{hint}")
             if not math.isfinite(weight) or abs(weight) > LARGEST_WEIGHT:
                 raise UserError(f"weights: {name!r} must be within {LARGEST_WEIGHT:g} of 0.")
-        found = self._predictions(*with_context(context, candidates, self._wanted, self._harmless))
+        found = self._predictions(self._rows.candidates(context, candidates))
         scores = np.sum([weight * found[name] for name, weight in weights.items()], axis=0)
         best = np.argsort(-scores, kind="stable")[:k]
         return BestCandidates(
@@ -159,7 +188,11 @@ class Scorer:
             raise UserError(f"In this {self.bundle.origin.model}, {feature!r} has no vectors.")
         one = Column(kind="id", source="id")
         synonyms = self.encoder.synonyms.get(column_of(sparse[feature]).name)
-        alone = {"columns": [one], "synonyms": {one.name: synonyms} if synonyms else {}}
+        alone = {
+            "columns": [one],
+            "extras": [],
+            "synonyms": {one.name: synonyms} if synonyms else {},
+        }
         frame = mixed.from_values("id", [value]).to_frame()
         encoded, problems = self.encoder.model_copy(update=alone).encode(frame)
         if problems:

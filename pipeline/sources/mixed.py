@@ -67,8 +67,27 @@ def concat(columns: Sequence[pl.Series]) -> pl.Series:
     """Joins columns end to end. If their types differ, the result is a mixed column."""
     if len({column.dtype for column in columns}) == 1:
         return pl.concat(columns)
-    frames = pl.concat([pl.DataFrame(by_type(column)) for column in columns], how="diagonal")
+    split = list(map(by_type, columns))
+    types = {(kind, cells.dtype) for typed in split for kind, cells in typed.items()}
+    if len(types) > len(dict(types)) or "other" in dict(types):
+        # Such columns cannot share a field as they are, so each cell is given its type afresh.
+        return from_values(columns[0].name, [v for column in columns for v in to_values(column)])
+    frames = pl.concat(map(pl.DataFrame, split), how="diagonal")
     return joined(columns[0].name, frames.to_dict())
+
+
+def coalesce(first: pl.Series | None, second: pl.Series) -> pl.Series:
+    """Takes each row's cell from `first` or, where that has none, from `second`."""
+    if first is None or (absent := is_null(first)).all():
+        return second
+    if not absent.any():
+        return first
+    return concat([first, second]).gather(np.arange(len(first)) + len(first) * absent)
+
+
+def is_null(cells: pl.Series) -> np.ndarray:
+    """Marks the empty cells. In a mixed column those have a null in every field."""
+    return np.all([typed.is_null().to_numpy() for typed in by_type(cells).values()], axis=0)
 
 
 def from_values(name: str, values: Sequence[Any], lists: bool = True) -> pl.Series:

@@ -15,6 +15,7 @@ from clickrank.models.settings import ModelSettings
 from clickrank.pipeline import progress
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.preprocessing.fields import IdField
 from clickrank.pipeline.preprocessing.fit import table_options
 from clickrank.pipeline.preprocessing.fitted import Fitted
 
@@ -42,19 +43,32 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
     # A sequence is not pooled, so it is not among the fields that a head like FFM's counts.
     embedded -= set(head.needs(settings, len(embedded)).sequences)
     needs = head.needs(settings, len(embedded))
+    histories = fitted.fields.history_names
+    attention = {
+        history.output: history.of
+        for history in fitted.fields.histories
+        if history.pooling == "attention" and {history.output, history.of} <= embedded
+    }
+    attention = attention if spec_of(settings.name).deep and needs.vectors == 1 else {}
     fields = [
         Field(
             name=field.name,
             table=names.index(field.table),
             embedded=field.name in embedded and needs.vectors > 0,
-            linear=needs.linear and _listed(field.name, settings.linear_features),
-            mean_length=fitted.tables[field.table].lookups
-            / (rows * sum(other.table == field.table for other in ids)),
+            # An id's linear weight says how good a candidate it is. A history may share it only in a
+            # model that would otherwise not see the history at all.
+            linear=needs.linear
+            and _listed(field.name, settings.linear_features)
+            and not (field.name in histories and needs.vectors),
+            mean_length=_mean_length(field, fitted, rows),
+            penalized=field.name not in histories,
         )
         for field in ids
     ]
     pairs = _pairs(settings, fields) if needs.pairs else None
-    fields += _sequence_fields(needs, fitted, fields)
+    fields += _sequence_fields(
+        needs._replace(sequences=(*needs.sequences, *attention)), fitted, fields
+    )
     tables = _tables(settings, needs, fitted, fields, len(labels))
     if pairs:
         fields.append(_pair_field(pairs, fields, table=len(tables)))
@@ -76,7 +90,17 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
         deep_numbers=picked(needs.vectors > 0, settings.embedded_features),
         weighted=any(field.weighted for field in ids),
         pairs=pairs,
+        attention=attention,
     )
+
+
+def _mean_length(field: IdField, fitted: Fitted, rows: int) -> float:
+    """A history's ids are not counted, so it is taken to be full."""
+    for history in fitted.fields.histories:
+        if history.output == field.name:
+            return history.length
+    sharing = sum(other.table == field.table for other in fitted.fields.tallied)
+    return fitted.tables[field.table].lookups / (rows * sharing)
 
 
 def _tables(
@@ -116,6 +140,7 @@ def _sequence_fields(needs: Needs, fitted: Fitted, fields: list[Field]) -> list[
                 linear=False,
                 mean_length=min(whole.mean_length / max_length, 1),
                 sequence=name,
+                penalized=whole.penalized,
             )
             for position in range(max_length)
         ]

@@ -14,12 +14,17 @@ import torch
 
 from clickrank.models.layout import Layout, Table
 from clickrank.models.network import Network
-from clickrank.pipeline import large_files, ownership, storage
+from clickrank.pipeline import large_files, ownership, storage, workspace
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints
 from clickrank.pipeline.checkpoints.shards import weight_key
+from clickrank.pipeline.config import Config
+from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.features import counted
+from clickrank.pipeline.features.state import STATE, StateIndex
 from clickrank.pipeline.preprocessing.fitted import fitted_folder, load_fitted, slots_uri
+from clickrank.pipeline.preprocessing.manifest import prepared_folder
 from clickrank.pipeline.serving import tables
 from clickrank.pipeline.serving.bundle import (
     HEAD,
@@ -77,11 +82,18 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
         IDS: large_files.stream(slots_uri(fitted_folder(config), fitted.key)),
         TABLES: tables.serialize(trained.layout, precision, rows_of),
     }
+    encoder, state, beside = _from_the_log(config, trained.encoder)
+    contents |= {file: large_files.stream(uri) for file, uri in beside.items()}
     files = {file: write_file(storage.join(target, name, file), c) for file, c in contents.items()}
     if files[IDS].checksum != fitted.checksum:
         raise storage.Damaged(f"{slots_uri(fitted_folder(config), fitted.key)} is damaged.")
-    encoder = trained.encoder.for_scoring(config.features)
-    read_in_training = {*trained.encoder.wanted.names, *trained.encoder.derivation.columns}
+    for file, uri in beside.items():
+        # A side table is named by its checksum.
+        if files[file].checksum not in (state.checksum if state and file == STATE else file):
+            raise storage.Damaged(f"{uri} is damaged.")
+    events = encoder.for_events(config.features, config.data.all_labels) if state else None
+    read_in_training = {*encoder.wanted.names, *encoder.derivation.columns, *encoder.expansion.made}
+    encoder = encoder.for_scoring(config.features)
     bundle = Bundle(
         version=name,
         origin=Origin(
@@ -100,12 +112,30 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
         layout=trained.layout,
         calibrations=dict(zip(trained.layout.labels, index.calibrations.values(), strict=True)),
         weights=weights,
+        state=state,
+        events=events,
         precision=precision,
         files=files,
     )
     storage.save(storage.join(target, MANIFEST), bundle)
     _prune(target, name)
     return bundle
+
+
+def _from_the_log(
+    config: Config, encoder: Encoder
+) -> tuple[Encoder, StateIndex | None, dict[str, str]]:
+    """The encoder with the run's side tables, its state, and where the files of both are."""
+    if not (encoder.expansion.tables or config.features.keys):
+        return encoder, None, {}
+    if (manifest := workspace.trained_on(config.output)) is None:
+        raise storage.Damaged(f"{storage.join(config.output, workspace.TRAINED_ON)} is missing.")
+    prepared, state, side_tables = prepared_folder(config), None, manifest.encoder.expansion.tables
+    uris = {table.file: storage.join(prepared, table.file) for table in side_tables}
+    if manifest.counted:
+        state = counted.load_index(prepared, manifest.counted)
+        uris[STATE] = counted.state_uri(prepared, manifest.counted)
+    return encoder.with_expansion(tables=side_tables), state, uris
 
 
 def _prune(target: str, newest: str) -> None:

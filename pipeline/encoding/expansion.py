@@ -1,0 +1,141 @@
+"""Makes the rows that are encoded from the rows that were logged: it explodes, and then joins."""
+
+from collections.abc import Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from pydantic import BaseModel, Field
+
+from clickrank.pipeline import storage
+from clickrank.pipeline.config.data import ExplodedList
+from clickrank.pipeline.encoding import joins, times
+from clickrank.pipeline.encoding.context import ParseContext
+from clickrank.pipeline.encoding.explode import Candidates, candidates_of
+from clickrank.pipeline.encoding.joins import OpenSideTable, SideTable
+from clickrank.pipeline.sources import mixed
+
+EXPANDED_BYTES = 16 << 20
+"""Rows are expanded about this much at a time, since a long list is copied for each candidate."""
+
+
+class Expanded(NamedTuple):
+    """Some rows after exploding and joining."""
+
+    frame: pl.DataFrame
+    origins: np.ndarray
+    """For each row, the logged row that it came from."""
+    unmatched: dict[int, np.ndarray]
+    """For each side table, by its place, a mask of the rows that found nothing in it."""
+
+    def from_any(self, logged: Collection[int]) -> list[int]:
+        """The rows that came from any of these logged rows."""
+        return np.flatnonzero(np.isin(self.origins, list(logged))).tolist() if logged else []
+
+
+class Expansion(BaseModel):
+    """The first step of encoding: `data.explode` and `data.join`.
+
+    Joining comes before the prepared files, and not after them, because labels, `data.where` and
+    derived columns may all read a side table. A prepared day therefore keeps the values that the
+    table had on that day, and a later change to the table touches no old day.
+    """
+
+    explode: dict[str, ExplodedList] = {}
+    tables: list[SideTable] = []
+    time: str | None = None
+    """The column with the row's time, if a join, a counter or a history depends on it."""
+    as_sent: bool = False
+    """Whether a row may bring a joined or exploded column itself, and may lack its time."""
+    folder: str = Field(default="", exclude=True)
+    """Where the side tables are. It is not stored, because prepared data and bundles may move."""
+    mapped: dict[str, OpenSideTable] = Field(default={}, exclude=True)
+    """Side tables that are already open, by their files."""
+
+    model_config = {"arbitrary_types_allowed": True}
+
+    @property
+    def made(self) -> dict[str, list[str]]:
+        """The columns that this step makes, in order, and those that each is made from."""
+        made = {name: [found.column] for name, found in self.explode.items()}
+        for table in self.tables:
+            timed = [self.time] if table.as_of and self.time else []
+            made |= dict.fromkeys(table.columns, table.key + timed)
+        return made
+
+    def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Returns the columns of this step that `names` depend on, and the log's own."""
+        raw = dict.fromkeys([*names, *self.explode])
+        made: list[str] = []
+        for name, sources in reversed(self.made.items()):
+            if name in raw:
+                del raw[name]
+                raw |= dict.fromkeys(sources)
+                made.insert(0, name)
+        return made, list(raw)
+
+    def lacking(self, names: Iterable[str], absent: Collection[str]) -> set[str]:
+        """Those of the `absent` columns without which `names` cannot be had."""
+        needed = {*names, *([] if self.as_sent else self.explode)}
+        for name, sources in reversed(self.made.items()):
+            if name in needed and (name in absent or not self.as_sent):
+                needed = (needed - {name}) | set(sources)
+        return (needed & set(absent)) - {self.time if self.as_sent else None}
+
+    def apply(
+        self, frame: pl.DataFrame, names: Iterable[str], context: ParseContext, explode: bool = True
+    ) -> Iterator[Expanded]:
+        """Yields the rows in runs of whole requests. `context` gets problems by logged row.
+
+        Rows that are known to be candidates already are only joined, if `explode` is false.
+        """
+        made = self.needed(names)[0]
+        tables = [table for table in self.tables if not set(made).isdisjoint(table.columns)]
+        if self.as_sent and self.time in frame.columns:
+            frame = _dated(frame, self.time or "")
+        found = Candidates(np.arange(len(frame)), [])
+        if explode := explode and bool(self.explode):
+            found = candidates_of(frame, self.explode, context, self.as_sent)
+        for first, stop in pairwise(self._cuts(frame, found.origins, tables)):
+            origins, own = found.origins[first:stop], context.scratch()
+            rows = frame[origins] if explode else frame[first:stop]
+            rows, unmatched = rows.with_columns(cells[first:stop] for cells in found.columns), {}
+            for table in tables:
+                rows, places = self._joined(rows, table, made, own)
+                unmatched[table.place] = places < 0
+            for row, reason in own.problems.items():
+                context.problems.setdefault(int(origins[row]), reason)
+            yield Expanded(rows, origins, unmatched)
+
+    def _cuts(self, frame: pl.DataFrame, origins: np.ndarray, tables: list[SideTable]) -> list[int]:
+        if not (self.explode or tables) or not len(origins):
+            return [0, len(origins)]
+        a_row = frame.estimated_size() / len(frame) + sum(t.size / t.rows for t in tables)
+        starts = origins[:: max(int(EXPANDED_BYTES / max(a_row, 1)), 1)]
+        return [*np.unique(np.searchsorted(origins, starts)).tolist(), len(origins)]
+
+    def _joined(
+        self, rows: pl.DataFrame, table: SideTable, made: list[str], context: ParseContext
+    ) -> tuple[pl.DataFrame, np.ndarray]:
+        stored = self.mapped.get(table.file) or joins.fetch(storage.join(self.folder, table.file))
+        moments = np.zeros(len(rows), np.int64)
+        if table.as_of and self.time:
+            moments = times.parse_row_times(rows[self.time], context, optional=self.as_sent)
+        keys = joins.key_hashes([rows[name] for name in table.key], context)
+        places = stored.find(keys, moments)
+        index = pl.Series(places).set(pl.Series(places < 0), None)
+        columns = stored.cells[[name for name in table.columns if name in made]][index]
+        if self.as_sent:
+            sent = (rows.get_column(cells.name, default=None) for cells in columns)
+            return rows.with_columns(map(mixed.coalesce, sent, columns)), places
+        return rows.with_columns(columns), places
+
+
+def _dated(frame: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Gives the present time to rows that have none, so that its hour is a feature too."""
+    if not mixed.is_null(frame[time]).any():
+        return frame
+    now = mixed.from_values(time, [datetime.now(UTC)]).new_from_index(0, len(frame))
+    return frame.with_columns(mixed.coalesce(frame[time], now))

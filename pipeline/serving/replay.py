@@ -1,0 +1,162 @@
+"""Replays a log against a bundle, so that each row has the counters and histories of its time.
+
+The rows may come in any order, so all of them are encoded before the first is scored.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clickrank.pipeline import progress
+from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.encoding import times
+from clickrank.pipeline.encoding.encoder import KEPT, Encoder, is_usable
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.features.backfill import IS_EVENT, ROWS_A_BATCH, Answered, Backfill
+from clickrank.pipeline.features.state import CountedState
+from clickrank.pipeline.preprocessing.scan import Encoded, Scan
+from clickrank.pipeline.preprocessing.split import side_by_side
+from clickrank.pipeline.sources import RawFile, Wanted
+
+BYTES_A_BATCH = 64 << 20
+
+
+class Waiting(NamedTuple):
+    """Encoded rows that wait for their counters and histories, with anything else of theirs."""
+
+    table: pa.Table
+    rest: Any = None
+
+
+def with_labels(wanted: Wanted, events: Encoder) -> Wanted:
+    """Adds what makes a row an event. A log need not have it, and is then only scored."""
+    names = list(dict.fromkeys(wanted.names + events.wanted.names))
+    return Wanted(names, wanted.optional | (set(names) - set(wanted.names)))
+
+
+def as_events(events: Encoder, encoded: Encoded) -> pa.Table:
+    """The rows with their labels, and with a mark on each one that training would have counted."""
+    chunk, rows, table, bad = encoded
+    lacking = events.lacking(chunk.unfound)
+    labelled = not events.lacking(chunk.unfound, [events.columns[0].source])
+    if labelled and lacking and not chunk.hints.records:
+        raise UserError(
+            f"The log has labels, so it is replayed for the counters and histories. Those also need "
+            f"the column {min(lacking)!r}."
+        )
+    outcomes, problems = events.encode(
+        (rows.frame if labelled else rows.frame.clear(1)), chunk.hints
+    )
+    counts = np.zeros(len(table), bool)
+    if labelled:
+        counts = is_usable(outcomes, {*bad, *problems})
+    else:
+        outcomes = outcomes.take(np.zeros(len(table), int))
+    outcomes = outcomes.select([name for name in outcomes.column_names if name != KEPT])
+    return side_by_side(outcomes, table).append_column(IS_EVENT, pa.array(counts))
+
+
+def with_counted(table: pa.Table, counted: pa.Table) -> pa.Table:
+    """Adds the counters and histories to encoded rows, except where a row has brought its own."""
+    for name in set(table.column_names) & set(counted.column_names):
+        place = counted.column_names.index(name)
+        counted = counted.set_column(place, name, pc.coalesce(table[name], counted[name]))
+    return side_by_side(table, counted)
+
+
+class Replay:
+    """Collects a log's encoded rows, and then gives each its features.
+
+    On Ray the rows wait in the object store, which spills to disk. Otherwise they stay in memory.
+    """
+
+    def __init__(self, state: CountedState, cluster: Cluster) -> None:
+        self._state, self._cluster = state, cluster
+        self._batches: list[Any] = []
+        self._held: list[Waiting] = []
+        self._rows = self._events = self._early = self._held_rows = self._held_bytes = 0
+
+    def add(self, waiting: Waiting) -> None:
+        table, described = waiting.table, self._state.described
+        self._early += int((table["time"].to_numpy() < described.since).sum())
+        self._events += int(table[IS_EVENT].to_numpy().sum())
+        self._held.append(waiting)
+        self._rows, self._held_rows = self._rows + len(table), self._held_rows + len(table)
+        self._held_bytes += table.nbytes
+        if self._held_rows >= ROWS_A_BATCH or self._held_bytes >= BYTES_A_BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._held:
+            self._batches.append(self._cluster.share(self._held))
+        self._held, self._held_rows, self._held_bytes = [], 0, 0
+
+    def results(self, finish: Callable[[Waiting], Any]) -> Iterator[Any]:
+        """Calls `finish` in a task with each table that was added, now with its features."""
+        self._flush()
+        if not self._batches:
+            return
+        described = self._state.described
+        if self._events:
+            progress.say(f"Replaying {self._events:,} labelled rows for the counters and histories")
+        else:
+            progress.say("The log has no labels, so counters and histories are the bundle's alone")
+        if self._early:
+            progress.say(
+                f"{self._early:,} rows are from before {times.shown(described.since)}. The bundle does "
+                "not keep the state of that time, so they see only this log's earlier rows."
+            )
+        given = (described.tracking, self._batches, _load, self._rows, self._cluster, self._state)
+        for finished in Backfill(*given, replayed=True).results(partial(_each, finish), "Scoring"):
+            yield from finished
+
+
+def sampled(
+    state: CountedState,
+    encoder: Encoder,
+    events: Encoder,
+    files: list[RawFile],
+    written: FileFormat,
+    sample: pa.Table,
+) -> pa.Table:
+    """Gives encoded rows that were drawn from a log their features, by replaying all of that log."""
+    encoder, events = (e.model_copy(update={"written": written}) for e in (encoder, events))
+    columns = [*state.described.tracking.columns, IS_EVENT]
+
+    def read(chunks: Iterator[Encoded]) -> list[pa.Table]:
+        return [as_events(events, encoded).select(columns) for encoded in chunks]
+
+    wanted = with_labels(encoder.wanted, events)
+    scan = Scan(encoder, wanted, read, sys.maxsize - 1, also=events.underived)
+    with Cluster() as cluster:
+        replay = Replay(state, cluster)
+        tables = [table for _, found, _ in scan.run(files, cluster, "Reading") for table in found]
+        for table in tables:
+            replay.add(Waiting(table))
+        # The sample's rows only ask, so any row's outcomes will do for theirs.
+        asking = {n: sample[n] for n in state.described.tracking.query_columns}
+        asking[IS_EVENT] = pa.array(np.zeros(len(sample), bool))
+        outcomes = tables[0].take(np.zeros(len(sample), int))
+        replay.add(Waiting(side_by_side(outcomes, pa.table(asking)), rest=True))
+        *_, found = replay.results(lambda waiting: waiting.table if waiting.rest else None)
+    return with_counted(sample, found.drop_columns(columns))
+
+
+def _load(batch: Sequence[Waiting], columns: list[str]) -> pa.Table:
+    return pa.concat_tables(
+        table.select([*columns, IS_EVENT]) for table, _ in batch
+    ).combine_chunks()
+
+
+def _each(finish: Callable[[Waiting], Any], batch: Sequence[Waiting], found: Answered) -> list[Any]:
+    first, results = 0, []
+    for table, rest in batch:
+        counted = found.table(first, first := first + len(table))
+        results.append(finish(Waiting(with_counted(table, counted), rest)))
+    return results

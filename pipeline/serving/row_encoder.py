@@ -1,0 +1,125 @@
+"""Encodes the rows that a caller sends, whether to be scored or to be counted as events."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import xxhash
+
+from clickrank.pipeline.encoding.encoder import Encoder, is_usable
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.features.live import NO_ID
+from clickrank.pipeline.serving.inputs import BadRow, as_dicts, as_frame, with_context
+from clickrank.pipeline.sources import dicts, mixed
+from clickrank.pipeline.sources.hints import Hints
+
+_canonical = json.JSONEncoder(
+    sort_keys=True, default=repr, skipkeys=True, check_circular=False
+).encode
+
+
+Admit = Callable[[int], None]
+"""Is told how many rows a call has come to after exploding, and raises if that is too many."""
+
+
+class EncodedRows(NamedTuple):
+    table: pa.Table
+    origins: np.ndarray
+    """For each row, the index of the caller's row that it came from."""
+
+
+class RowEncoder:
+    """An encoder, with what it needs to take a caller's dicts or table and to refuse a bad row.
+
+    `known` are further columns that a row may have, without being taken for a misspelt feature.
+    """
+
+    def __init__(self, encoder: Encoder, known: set[str]) -> None:
+        self._encoder, self._wanted = encoder, encoder.wanted
+        self._known = {*known, *self._wanted.names}
+        self._needed = {*encoder.candidate_inputs} - {encoder.expansion.time}
+        self._underived = encoder.underived
+        self._filled = self._wanted.optional - {column.source for column in encoder.counted}
+
+    def _harmless(self, rows: Any, explode: bool = True) -> set[str]:
+        """The keys that dicts may have or lack. The first shows if they are requests or candidates."""
+        expansion, needed = self._encoder.expansion, self._needed
+        if isinstance(rows, Sequence) and rows and isinstance(first := rows[0], Mapping):
+            lists = expansion.explode.items() if explode else ()
+            needed = needed - {name for name, found in lists if found.column in first}
+            # A row need have no time, so only a key that is very like it is taken for a mistake.
+            unknown = [str(key) for key in first.keys() - self._known]
+            if expansion.time and get_close_matches(expansion.time, unknown, cutoff=0.85):
+                needed = needed | {expansion.time}
+        return self._known - needed
+
+    def rows(self, rows: Any, admit: Admit | None) -> EncodedRows | None:
+        """Gives None if there are no rows."""
+        return self._encoded(*as_frame(rows, self._wanted, self._harmless(rows)), admit)
+
+    def candidates(
+        self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
+    ) -> EncodedRows | None:
+        """Gives one row for each candidate."""
+        explode = self._encoder.expansion.explode
+        # An expression may read the request's whole list, as for its length. The candidates are it.
+        lists = {
+            found.column: [candidate.get(name) for candidate in candidates]
+            for name, found in explode.items()
+            if found.column in self._underived and found.column != name
+        }
+        frame, hints = with_context(
+            lists | {**context}, candidates, self._wanted, self._harmless([context], False)
+        )
+        return self._encoded(frame, hints, None, as_candidates=True)
+
+    def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
+        """The rows that `data.where` keeps, and for each an id that a repeat of it will also have."""
+        frame, hints = as_frame(rows, self._wanted, self._harmless(rows))
+        sent, main = as_dicts(rows), self._encoder.columns[0].source
+        # A derived label would read a column that was left out as "no", and the rate would sink.
+        for keys, index in {tuple(row): index for index, row in enumerate(sent)}.items():
+            absent = {
+                n for n in self._wanted.names if n not in keys and n.split(".")[0] not in keys
+            }
+            if lacking := self._encoder.lacking(absent, [main]):
+                raise BadRow(index, f"an event needs its label, but it has no {min(lacking)!r}")
+        if (encoded := self._encoded(frame, hints, admit)) is None:
+            return None
+        hashes = [xxhash.xxh3_64_intdigest(_canonical(dict(row)).encode()) for row in sent]
+        ids = np.array(hashes, np.uint64).view(np.int64)
+        # Without a time, equal rows are as likely to be separate events as repeats.
+        timed = self._encoder.derivation.needed([self._encoder.expansion.time or ""])[1]
+        dated = [~mixed.is_null(frame[name]) for name in timed if name in frame.columns]
+        ids = np.where(np.any(dated, axis=0), ids, NO_ID)
+        usable = is_usable(encoded.table, ())
+        return encoded.table.filter(usable), ids[encoded.origins[usable]]
+
+    def _encoded(
+        self, frame: pl.DataFrame, hints: Hints, admit: Admit | None, as_candidates: bool = False
+    ) -> EncodedRows | None:
+        encoder, context = self._encoder, self._encoder.context(hints)
+        if not len(frame):
+            return None
+        if absent := self._filled - set(frame.columns):
+            if hints != dicts.HINTS and (lacking := encoder.lacking(absent)):
+                raise UserError(f"The table has no column {min(lacking)!r}.")
+            empty = pl.Series(dtype=pl.String).clear(len(frame))
+            frame = frame.hstack(list(map(empty.alias, absent)))
+        tables, origins, count = [], [], 0
+        for rows, table in encoder.encode_logged(frame, context, explode=not as_candidates):
+            if admit:
+                admit(count := count + len(table))
+            tables.append(table)
+            origins.append(rows.origins)
+        if context.problems:
+            raise BadRow(min(context.problems), context.problems[min(context.problems)])
+        if len(tables) <= 1:
+            return EncodedRows(tables[0], origins[0]) if tables else None
+        return EncodedRows(
+            pa.concat_tables(tables, promote_options="default"), np.concatenate(origins)
+        )
