@@ -220,6 +220,10 @@ class FeatureSettings(Settings):
         for history in self.histories:
             if all(feature.name != history.of for feature in self.sparse):
                 self.sparse = [*self.sparse, SparseFeature.model_validate(history.of)]
+        keyed: dict[str, list[str]] = {}
+        for counter in self.counters:
+            if keyed.setdefault(counter.stem, counter.by) != counter.by:
+                raise ValueError(f"two counters with different keys are named {counter.stem!r}")
         self.check_names()
         plain = [feature.name for feature in (*self.sparse, *self.dense)]
         for name in (name for cross in self.crosses for name in cross.of):
@@ -257,6 +261,10 @@ class FeatureSettings(Settings):
         tracked = [*(c.by for c in self.counters), *(h.by or [] for h in self.histories)]
         return list(dict.fromkeys(name for names in tracked for name in names))
 
+    @property
+    def has_ranks(self) -> bool:
+        return any(counter.rank for counter in self.counters)
+
     def source_of(self, name: str) -> str:
         """A key may be named by its column, or by a sparse feature that reads that column."""
         return next((feature.source for feature in self.sparse if feature.name == name), name)
@@ -264,12 +272,13 @@ class FeatureSettings(Settings):
     @property
     def counted(self) -> list[DenseFeature]:
         """The numbers that the counters give. Counters with the same name share their age."""
-        ages = {counter.age: counter for counter in reversed(self.counters)}
-        return [
-            DenseFeature(name=name, transform=counter.transform)
-            for counter in self.counters
-            for name in counter.decayed + [counter.age] * (ages[counter.age] is counter)
-        ]
+        found: list[DenseFeature] = []
+        ages: set[str] = set()
+        for counter in self.counters:
+            names = [name for name in counter.outputs if name not in ages]
+            found += [DenseFeature(name=name, transform=counter.transform) for name in names]
+            ages |= {name for name in names if name.removesuffix(":rank") == counter.age}
+        return found
 
     def as_list(self, history: HistorySettings) -> SparseFeature:
         """The list feature that a history is to the tables and to a shallow model."""

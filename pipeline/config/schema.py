@@ -154,6 +154,8 @@ class Config(Settings):
             raise ValueError("features: name at least one dense or sparse feature")
         if features.keys and not self.data.time:
             raise ValueError("features: counters and histories need data.time to name a column")
+        if features.has_ranks and not self.evaluation.request:
+            raise ValueError("features.counters: rank needs evaluation.request to name a column")
         for counter in features.counters:
             counter.labels = counter.labels or labels
             for name in set(counter.labels) - set(labels):

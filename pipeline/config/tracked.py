@@ -57,6 +57,10 @@ class CounterSettings(Settings):
     """How strongly a rate is pulled towards the overall one: as many clicks as this are added to
     both those observed and those expected.
     """
+    rank: bool = False
+    """Whether to add each number's rank among the rows of its request, by `evaluation.request`. Use
+    it only if the candidates that you will rank together are like those that the log has together.
+    """
     transform: Transform | None = None
     """How the counter's numbers are given to the model, as for a dense feature."""
     name: str | None = None
@@ -78,6 +82,15 @@ class CounterSettings(Settings):
         """The names of all its numbers but the age."""
         quantities = ["shown", *(q for x in self.labels or () for q in (x, f"{x}_rate"))]
         return [self.output(q, life) for life in self.half_lives for q in quantities]
+
+    @property
+    def ranks(self) -> dict[str, str]:
+        """Maps the name of each rank, if it has any, to that of the number that is ranked."""
+        return {f"{name}:rank": name for name in (*self.decayed, self.age) if self.rank}
+
+    @property
+    def outputs(self) -> list[str]:
+        return [*self.decayed, self.age, *self.ranks]
 
 
 class HistorySettings(Settings):

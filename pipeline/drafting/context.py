@@ -11,6 +11,7 @@ import numpy as np
 from clickrank.pipeline.drafting import evidence, names
 from clickrank.pipeline.drafting.document import Draft
 from clickrank.pipeline.drafting.roles import FEW_VALUES, ROW_ID, Role
+from clickrank.pipeline.drafting.tracked import draft_tracked, find_item
 from clickrank.pipeline.encoding import times
 from clickrank.pipeline.evaluation import leaks
 from clickrank.pipeline.preprocessing.fields import HOUR
@@ -27,8 +28,13 @@ REQUEST_LASTS = HOUR // 60
 """The rows of one request are logged within this long of each other."""
 
 
-def find_context(found: Draft, roles: dict[str, Role], labels: np.ndarray) -> dict[str, Role]:
-    """Enters these columns in the draft, and returns the roles that are left for the features."""
+def find_context(
+    found: Draft, roles: dict[str, Role], labels: np.ndarray, item: str | None
+) -> dict[str, Role]:
+    """Enters these columns in the draft, and returns the roles that are left for the features.
+
+    `item` is the column of what was shown, if that is already known.
+    """
     roles = dict(roles)
     time = _event_time(roles, labels)
     moments = np.asarray(roles[time].values) if time else None
@@ -40,6 +46,14 @@ def find_context(found: Draft, roles: dict[str, Role], labels: np.ndarray) -> di
     users = (n for n, role in roles.items() if role.kind == "id" and names.is_named(n, names.USER))
     user, request = next(users, None), _request(roles, moments, fleeting)
     found.evaluation = {key: name for key, name in (("user", user), ("request", request)) if name}
+    lasting = {name: role for name, role in roles.items() if name != request}
+    # An item may be as short-lived as a news story, but its name must then say that it is one.
+    for name in fleeting:
+        if name not in (item, user) and not names.is_named(name, names.ITEM):
+            lasting.pop(name, None)
+    item = find_item(lasting, user, item) if user and user in lasting and time else None
+    if user and item and draft_tracked(found, user, item, np.asarray(moments)):
+        fleeting = [name for name in fleeting if name != item]
     for name in fleeting:
         roles[name] = Role("out", reason="its ids never recur later")
     for name in [request] if request else ():

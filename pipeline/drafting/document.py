@@ -34,10 +34,12 @@ class Draft:
     evaluation: dict[str, str] = field(default_factory=dict)
     offered: list[Any] = field(default_factory=list)
     """Entries of `data.labels` for the outcomes that were left out. They are only a comment."""
+    tracked: dict[str, Any] = field(default_factory=dict)
+    """The keys of `features` for counters and histories."""
 
     @property
     def settings(self) -> dict[str, Any]:
-        features = {"dense": self.dense, "sparse": self.sparse}
+        features = {"dense": self.dense, "sparse": self.sparse, **self.tracked}
         named = {"output": self.output, "data": self.data, "evaluation": self.evaluation}
         return named | {"features": features}
 
@@ -51,6 +53,7 @@ class Draft:
         lines += [f"output: {_flow(self.output)}", "data:"]
         notes = {
             "split": SPLIT_NOTES[self.data["split"]["by"]] + self.split_hint,
+            "explode": "each row is a request, and becomes a row for each candidate",
             "position": "it explains clicks in training, and is not needed to score",
             "columns": "the file has no header",
             "label_values": "the rarer value is taken for the click; swap them if it is not",
@@ -75,6 +78,13 @@ class Draft:
             lines += ["  # Ids", f"  sparse: {_flow(self.sparse)}"] * bool(self.sparse)
         else:
             lines += ["  # Ids", "  sparse:", *(f"    - {_flow(f)}" for f in self.sparse)]
+        if self.tracked:
+            lines.append(
+                "  # Built from earlier rows. A server keeps them fresh only if you POST /events."
+            )
+        for key, value in self.tracked.items():
+            listed = [f"    - {_flow(entry)}" for entry in value] if isinstance(value, list) else []
+            lines += [f"  {key}:", *listed] if listed else [f"  {key}: {value}"]
         for reason, names in self.left_out.items():
             note = f"Left out, {ascii(reason)[1:-1]}: {', '.join(map(repr, names))}"
             lines += textwrap.wrap(note, 100, initial_indent="# ", subsequent_indent="#   ")
@@ -89,6 +99,10 @@ def _line(value: Any) -> str:
 def _flow(value: Any) -> str:
     """Writes a value as YAML in flow style, such as `[a, b]`, wrapping it if it is long."""
     text = yaml.safe_dump(
-        [value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=90
+        json.loads(json.dumps([value])),  # a list that is used twice would get an anchor
+        default_flow_style=True,
+        sort_keys=False,
+        allow_unicode=True,
+        width=90,
     )
     return text.strip()[1:-1].replace("\n", "\n    ")

@@ -12,6 +12,7 @@ from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.drafting.columns import discover
 from clickrank.pipeline.drafting.context import find_context
 from clickrank.pipeline.drafting.document import Draft
+from clickrank.pipeline.drafting.requests import exploded
 from clickrank.pipeline.drafting.roles import Role, SampledColumn
 from clickrank.pipeline.encoding import ids, numbers
 from clickrank.pipeline.encoding.context import ParseContext
@@ -32,9 +33,15 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
     written, names, label = discover(files[0], written, label)
     repeated = {key for key, count in Counter(names).items() if count > 1}
     frame, hints = _sample(files, written, [n for n in names if n not in repeated], label)
+    if requests := exploded(frame, label, ParseContext(written, hints)):
+        frame, label = requests.frame, requests.label
     frame, labels, values = _labelled(frame, label, ParseContext(written, hints), files[0].uri)
     stem = re.sub(r"[^\w-]", "_", storage.name_of(fixed_root(source)).split(".")[0]) or "log"
-    found = Draft(f"runs/{stem}", {"train": source, "label": label}, len(frame))
+    found = Draft(
+        f"runs/{stem}",
+        {"train": source, **(requests.keys if requests else {}), "label": label},
+        len(frame),
+    )
     found.data |= {"label_values": list(values)} if values else {}
     found.data |= written.model_dump(exclude_defaults=True)
     for name in sorted(repeated):
@@ -47,7 +54,7 @@ def draft(source: str, label: str, written: FileFormat) -> Draft:
     for name in roles:
         if normalized_name(name) == normalized_name(label):
             roles[name] = Role("out", reason="the label again")
-    _assign(found, find_context(found, roles, labels))
+    _assign(found, find_context(found, roles, labels, requests.item if requests else None))
     if not found.dense and not found.sparse:
         reasons = "; ".join(f"{', '.join(n)}: {reason}" for reason, n in found.left_out.items())
         raise UserError(f"{source} has no column that could be a feature ({reasons}).")

@@ -16,6 +16,10 @@ TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour"
 
 # The patterns below match a name's words, joined by spaces.
 USER = r"(.* )?(user|customer|visitor|member|u)( ?(id|uid|uuid|key|hash))|user|customer|uid"
+ITEM = (
+    r"(.* )?(item|product|article|news|video|movie|ad|creative|doc|document|post|song|track|listing"
+    r"|content|sku|story|offer)( ?(id|uuid|key|hash))?"
+)
 REQUEST = (
     r"(.* )?(request|req|impression|query|search|srch|auction|page ?view|slate) ?(id|uuid|key)"
     r"|request|impression|qid"

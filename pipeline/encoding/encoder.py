@@ -126,8 +126,10 @@ class Encoder(BaseModel):
         """Returns an encoder that needs only what the features need, and keeps every row."""
         columns = feature_columns(features)
         request = [Column(kind="id", source=name) for name in self.request]
-        scoring = self._for_callers(columns, timed=bool(features.keys)).filtering(None)
         extras = [column for column in request if column not in columns]
+        if features.has_ranks:  # then a row does need its request
+            columns, extras = columns + extras, []
+        scoring = self._for_callers(columns, timed=bool(features.keys)).filtering(None)
         return scoring.model_copy(update={"extras": extras, "counted": counted_columns(features)})
 
     def for_events(self, features: FeatureSettings, labels: list[Label]) -> Self:

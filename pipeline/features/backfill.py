@@ -4,6 +4,7 @@ It takes three rounds. Each batch of rows is first reduced to its distinct queri
 into ranges of the key's hash. A task for each range then builds those keys' timelines, and answers
 every batch's queries. Last, each batch turns its answers into features. A key sends at most one
 record for each batch and tick, so a key that has half the rows makes its range no larger than that.
+Where requests matter, two more rounds before and after these are spread out by request.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +16,9 @@ import pyarrow as pa
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.encoding import ids
 from clickrank.pipeline.features import requests
-from clickrank.pipeline.features.records import key_bounds
+from clickrank.pipeline.features.records import key_bounds, stable_order
 from clickrank.pipeline.features.requests import NONE_SPLIT, Beginnings
 from clickrank.pipeline.features.state import CountedState
 from clickrank.pipeline.features.trackers import Listed
@@ -26,8 +28,8 @@ ROWS_A_BATCH = 500_000
 ROWS_A_RANGE, MOST_RANGES = 500_000, 512
 BYTES_A_ROW = 64
 """About what each tracker shuffles for a row whose key is in no other row of its tick."""
-IS_EVENT = "is_event"
-"""If a batch has this column, only the rows that it marks are counted."""
+IS_EVENT, IS_SCORED = "is_event", "is_scored"
+"""If a batch has these columns, only the rows that they mark are counted, and are ranked."""
 
 Load = Callable[[Any, list[str]], pa.Table]
 """Reads the named columns of a batch."""
@@ -39,9 +41,13 @@ class Answered(NamedTuple):
     tracking: Tracking
     answers: list[Any]
     asked: list[np.ndarray]
+    ranks: np.ndarray | None = None
 
     def table(self, first: int, stop: int) -> pa.Table:
-        return self.tracking.table(self.answers, [asked[first:stop] for asked in self.asked])
+        table = self.tracking.table(self.answers, [asked[first:stop] for asked in self.asked])
+        if self.ranks is None:
+            return table
+        return self.tracking.with_ranks(table, self.ranks[:, first:stop])
 
 
 class _Plan(NamedTuple):
@@ -74,6 +80,7 @@ class Backfill:
         horizon: int | None = None,
     ) -> None:
         self._batches, self._cluster, self._trackers = batches, cluster, len(tracking.trackers)
+        self._ranked = bool(tracking.ranked)
         stored = max(base.described.records) if base else 0
         count = int(np.clip(-(-(rows + stored) // ROWS_A_RANGE), 2, MOST_RANGES))
         cuts = np.array([2**64 * index // count - 2**63 for index in range(1, count)])
@@ -101,14 +108,29 @@ class Backfill:
         found = self._cluster.map(_split_requests, ((plan, *p) for p in zip(*pieces, strict=True)))
         return Beginnings(*map(np.concatenate, zip(*found, strict=True)))
 
+    def _answers(self, index: int) -> tuple[Any, ...]:
+        """The arguments from which a task makes a batch's `Answered`."""
+        answers = (results[index] for results in self._reduced)
+        return self._plan, self._batches[index], self._asked[index], *answers
+
+    def _ranks(self) -> list[list[Any]]:
+        """For each range of requests, each batch's ranks."""
+        submit, count = self._cluster.submit, len(self._batches)
+        pieces = [
+            submit(_to_rank, *self._answers(index), results=len(self._reduced))
+            for index in range(count)
+        ]
+        return [submit(_rank, *own, results=count + 1) for own in zip(*pieces, strict=True)]
+
     def results(self, finish: Callable[[Any, Answered], Any], title: str) -> Iterator[Any]:
         """Calls `finish` in a task with each batch and its answers, and yields what it returns."""
 
+        ranks = self._ranks() if self._ranked else []
+
         def calls() -> Iterator[tuple[Any, ...]]:
-            for index, batch in enumerate(self._batches):
-                answers = [results[index] for results in self._reduced]
-                yield self._plan, finish, batch, self._asked[index], *answers
-                for results in (*self._reduced, self._asked):
+            for index in range(len(self._batches)):
+                yield finish, *self._answers(index), *(results[index] for results in ranks)
+                for results in (*self._reduced, *ranks, self._asked):
                     results[index] = None  # lets the memory go
 
         with progress.bar(title, len(self._batches)) as update:
@@ -172,16 +194,45 @@ def _reduce(
     return [*answers, *states]
 
 
-def _finish(
-    plan: _Plan,
-    finish: Callable[[Any, Answered], Any],
-    batch: Any,
-    asked: dict[tuple[str, ...], np.ndarray],
-    *ranges: list[Any],
-) -> Any:
+def _answered(
+    plan: _Plan, asked: dict[tuple[str, ...], np.ndarray], ranges: Sequence[Any]
+) -> Answered:
     answers = [_joined(pieces) for pieces in zip(*ranges, strict=True)]
-    places = [asked[tracker.keys] for tracker in plan.tracking.trackers]
-    return finish(batch, Answered(plan.tracking, answers, places))
+    return Answered(plan.tracking, answers, [asked[t.keys] for t in plan.tracking.trackers])
+
+
+def _to_rank(plan: _Plan, batch: Any, asked: Any, *ranges: Any) -> list[tuple[np.ndarray, ...]]:
+    """Returns for each range of requests: its rows' places in the batch, requests and values."""
+    columns = plan.tracking.request_columns
+    hashes = requests.hashes_of(table := plan.load(batch, columns), columns)
+    if IS_SCORED in table.column_names:
+        hashes = np.where(table[IS_SCORED].to_numpy(), hashes, ids.MISSING)
+    values = plan.tracking.to_rank(_answered(plan, asked, ranges).table(0, len(hashes)))
+    order = stable_order(hashes)
+    cut = np.split(order, np.searchsorted(hashes[order], plan.cuts))
+    return [(rows, hashes[rows], values[:, rows]) for rows in cut]
+
+
+def _rank(*batches: tuple[np.ndarray, ...]) -> list[Any]:
+    """Returns each batch's places and ranks. A last, spare result keeps even one of them a list."""
+    places, hashes, values = zip(*batches, strict=True)
+    ranks = requests.ranks(np.concatenate(hashes), np.concatenate(values, axis=1))
+    cut = np.split(ranks, np.cumsum(list(map(len, places)))[:-1], axis=1)
+    return [*zip(places, cut, strict=True), None]
+
+
+def _finish(
+    finish: Callable[[Any, Answered], Any], plan: _Plan, batch: Any, asked: Any, *pieces: Any
+) -> Any:
+    """`pieces` are the answers of each range of keys, and then any ranks of each range of requests."""
+    count = len(plan.cuts) + 1
+    answered = _answered(plan, asked, pieces[:count])
+    if pieces[count:]:
+        ranks = np.empty((len(plan.tracking.ranked), len(answered.asked[0])), np.float32)
+        for rows, values in pieces[count:]:
+            ranks[:, rows] = values
+        answered = answered._replace(ranks=ranks)
+    return finish(batch, answered)
 
 
 def _joined(pieces: Sequence[Any]) -> Any:

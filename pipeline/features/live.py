@@ -59,10 +59,10 @@ class LiveState:
         prefix = self._prefix + b"%d:" % place
         return [prefix + key for key in keys.astype("<i8").view("V8").tolist()]
 
-    def features(self, table: pa.Table) -> pa.Table:
+    def features(self, table: pa.Table, one_request: bool = False) -> pa.Table:
         """The counters and histories of encoded rows. It asks the store once."""
         tracking, asked_at = self._tracking, None
-        if columns := tracking.request_columns:
+        if (columns := tracking.request_columns) and not one_request:
             began = requests.beginnings(requests.extents(table, columns), tracking.refresh)
             asked_at = began.asked_at(table, columns)
         rows = Rows(table, tracking.refresh, asked_at)
@@ -77,7 +77,11 @@ class LiveState:
         answers, ends = [], np.cumsum([0, *(len(own) for own, _ in keys)])
         for place, (first, stop) in enumerate(pairwise(ends.tolist())):
             answers.append(self._read(place, queries[place], keys[place][1], stored[first:stop]))
-        return tracking.table(answers, list(map(rows.asked, tracking.trackers)))
+        counted = tracking.table(answers, list(map(rows.asked, tracking.trackers)))
+        if not tracking.ranked:
+            return counted
+        hashes = np.zeros(len(table), int) if one_request else requests.hashes_of(table, columns)
+        return tracking.with_ranks(counted, requests.ranks(hashes, tracking.to_rank(counted)))
 
     def _warn_if_old(self, moments: np.ndarray) -> None:
         horizon = self._base.described.since

@@ -24,6 +24,7 @@ from clickrank.pipeline.encoding.hashing import GOLDEN
 from clickrank.pipeline.features.records import Grouped, grouped, stable_order
 from clickrank.pipeline.features.trackers import ONE_A_ROW, CounterTracker, HistoryTracker, Tracker
 from clickrank.pipeline.jit import jit
+from clickrank.pipeline.preprocessing.split import side_by_side
 
 TINY = np.float32(1e-20)
 
@@ -186,6 +187,19 @@ class Tracking(BaseModel):
         for place, history in enumerate(histories, len(counters)):
             columns[self._names[history.output]] = answers[place].lists(asked[place])
         return pa.table(columns)
+
+    @cached_property
+    def ranked(self) -> dict[str, str]:
+        """Maps the prepared column of each rank within a request to that of what is ranked."""
+        pairs = (pair for counter in self.features.counters for pair in counter.ranks.items())
+        return {self._names[rank]: self._names[number] for rank, number in pairs}
+
+    def to_rank(self, table: pa.Table) -> np.ndarray:
+        """[number, row]: the values to rank, from what `table` gave."""
+        return np.array([table[name].to_numpy() for name in self.ranked.values()])
+
+    def with_ranks(self, table: pa.Table, ranks: np.ndarray) -> pa.Table:
+        return side_by_side(table, pa.table(dict(zip(self.ranked, ranks, strict=True))))
 
     def _numbers(
         self, counter: CounterSettings, tracker: Any, seen: np.ndarray, overall: np.ndarray

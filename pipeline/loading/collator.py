@@ -17,6 +17,7 @@ from clickrank.pipeline.loading.buffer import (
 )
 from clickrank.pipeline.loading.pairs import Pairer
 from clickrank.pipeline.preprocessing.fields import Bags
+from clickrank.pipeline.preprocessing.fit import MOST_STAND_INS
 from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.preprocessing.id_map import TableMap
 from clickrank.pipeline.preprocessing.id_search import search
@@ -120,11 +121,12 @@ class Collator:
         start = field = 0
         for place, name in enumerate(names):
             bags, table_map, fields = all_bags[name], self._maps[field], 1
-            if shuffle:
-                bags = _with_stand_ins(bags, table_map.stand_in_rate, shuffle).permuted(order)
             if place >= len(self.fields.ids):
                 fields = self._sequences[name].stop - field
                 bags = _by_position(bags, fields)
+            elif shuffle:
+                bags = _with_stand_ins(bags, table_map.stand_in_rate, shuffle).permuted(order)
+                all_bags[name] = bags  # a sequence must have the same ids as its pooled field
             own = slice(start, start + len(bags.hashes))
             rarity = floats[self._rarities + field :][:fields].reshape(-1)
             self._look_up(bags, table_map, {kind: items[kind][own] for kind in items}, rarity)
@@ -215,6 +217,9 @@ def _by_position(bags: Bags, max_length: int) -> Bags:
 
 def _with_stand_ins(bags: Bags, rate: float, draw: np.random.Generator) -> Bags:
     """Swaps a share of the ids for random ones, so that the rows of unseen ids get trained."""
+    if rate > MOST_STAND_INS:  # drawing so many places would hit some of them twice
+        unseen = draw.integers(2**63, size=len(bags.hashes), dtype=np.uint64)
+        return bags._replace(hashes=np.where(draw.random(len(unseen)) < rate, unseen, bags.hashes))
     swapped = draw.binomial(len(bags.hashes), rate) if rate else 0
     if not swapped:
         return bags

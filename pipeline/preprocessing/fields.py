@@ -92,6 +92,8 @@ class Fields(BaseModel):
     counted: dict[str, str] = {}
     """Maps each number that comes from a counter to that counter's name."""
     histories: list[HistorySettings] = []
+    ages: dict[str, str] = {}
+    """Maps each table whose ids have a counter of their own to the name of their age."""
 
     @cached_property
     def history_names(self) -> set[str]:

@@ -11,6 +11,7 @@ from clickrank.pipeline import large_files, progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.features import FeatureSettings, TableOptions
+from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing import id_map
 from clickrank.pipeline.preprocessing.counts import Counts
@@ -30,7 +31,8 @@ Unseen ids are scored with the shared rows, so those must be trained. Where too 
 training makes up the difference with stand-ins: lookups of known ids that it treats as unseen.
 """
 MOST_STAND_INS = 0.01
-"""Stand-ins never take more than this share of a table's lookups."""
+"""Stand-ins never take more than this share of a table's lookups, unless its ids have a counter."""
+MOST_NEW, AGE_SAMPLE_ROWS, NEW_FOR_MINUTES = 0.9, 200_000, 2 * 24 * 60
 
 
 def fit(
@@ -49,11 +51,18 @@ def fit(
         features=features.flat,
         scalings=fit_scalings(features.flat.dense, train, cluster),
         vectors=[fit_vector(feature, train) for feature in features.vectors],
-        counted={name: c.stem for c in features.counters for name in (*c.decayed, c.age)},
+        counted={name: c.stem for c in features.counters for name in c.outputs},
         histories=features.histories,
+        ages={
+            feature.table or feature.name: counter.age
+            for counter in features.counters
+            for feature in features.sparse
+            if [feature.source] == list(map(features.source_of, counter.by))
+        },
     )
     outcomes = {"links": links, "positions": fit_positions(data, train)}
-    return _fit_ids(key, fields, outcomes, Counts(fields, [train], cluster), folder, None)
+    counts, new = Counts(fields, [train], cluster), _new_shares(fields, train)
+    return _fit_ids(key, fields, outcomes, counts, new, folder, None)
 
 
 def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Cluster) -> Fitted:
@@ -67,7 +76,27 @@ def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Clust
         return stored
     known = (previous, id_map.fetch_slots(slots_uri(folder, previous.key), previous.slots))
     fields, outcomes = previous.fields, {"links": previous.links, "positions": previous.positions}
-    return _fit_ids(key, fields, outcomes, Counts(fields, recent, cluster), folder, known)
+    counts, new = Counts(fields, recent, cluster), _new_shares(fields, recent[-1])
+    return _fit_ids(key, fields, outcomes, counts, new, folder, known)
+
+
+def _new_shares(fields: Fields, train: Split) -> dict[str, float]:
+    """For each table whose ids have a counter, the share of the latest rows in which the id is new.
+
+    A model is served up to two days after its last training row. It will not know the ids of those
+    days, and must rank them by their counters. So that it learns to, training takes that share of
+    the table's lookups for unseen ids.
+    """
+    shares = {}
+    for table, age in fields.ages.items():
+        name = Column(kind="number", source=age).name
+        sample = train.sample(AGE_SAMPLE_ROWS, ["time", name])
+        moments, ages = sample["time"].to_numpy(), sample[name].to_numpy()
+        latest = np.nan_to_num(ages[moments >= np.quantile(moments, 2 / 3, method="lower")])
+        # In a short log every id would look new, so the limit is at most a third of its length.
+        new = np.mean(latest < min(NEW_FOR_MINUTES, latest.max() / 3))
+        shares[table] = min(float(new), MOST_NEW)
+    return shares
 
 
 def table_options(features: FeatureSettings) -> dict[str, TableOptions]:
@@ -88,6 +117,7 @@ def _fit_ids(
     fields: Fields,
     outcomes: dict[str, Any],
     counts: Counts,
+    new_shares: dict[str, float],
     folder: str,
     known: tuple[Fitted, np.ndarray] | None,
 ) -> Fitted:
@@ -99,6 +129,7 @@ def _fit_ids(
             options.min_count or features.min_count or 1,
             0 if options.hash_size else options.max_ids or features.max_ids,
             options.hash_size,
+            new_shares.get(name, 0),
             known and (known[0].tables[name], known[1]),
         )
         for name, options in table_options(features).items()
@@ -148,6 +179,7 @@ class _TableBuilder:
     min_count: int
     max_ids: int
     hash_size: int | None
+    new_share: float
     known: tuple[TableMap, np.ndarray] | None
 
     def __post_init__(self) -> None:
@@ -189,6 +221,7 @@ class _TableBuilder:
             enough = min((distinct - own) // RARE_IDS_A_SHARED_ROW, self.max_ids // 8)
             shared = self.hash_size or max(enough, 1)
         stand_ins = min(max(STAND_INS_AN_EPOCH - rare, 0), MOST_STAND_INS * lookups) if own else 0
+        stand_ins = max(stand_ins, self.new_share * lookups if own else 0)
         return TableMap(
             rows=max(shared + own, self.known[0].rows if self.known else 0),
             shared_rows=shared,

@@ -18,13 +18,21 @@ from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.encoding import times
 from clickrank.pipeline.encoding.encoder import KEPT, Encoder, is_usable
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.features.backfill import IS_EVENT, ROWS_A_BATCH, Answered, Backfill
+from clickrank.pipeline.features.backfill import (
+    IS_EVENT,
+    IS_SCORED,
+    ROWS_A_BATCH,
+    Answered,
+    Backfill,
+)
 from clickrank.pipeline.features.state import CountedState
+from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan
 from clickrank.pipeline.preprocessing.split import side_by_side
 from clickrank.pipeline.sources import RawFile, Wanted
 
 BYTES_A_BATCH = 64 << 20
+MARKS = [IS_EVENT, IS_SCORED]
 
 
 class Waiting(NamedTuple):
@@ -59,7 +67,8 @@ def as_events(events: Encoder, encoded: Encoded) -> pa.Table:
     else:
         outcomes = outcomes.take(np.zeros(len(table), int))
     outcomes = outcomes.select([name for name in outcomes.column_names if name != KEPT])
-    return side_by_side(outcomes, table).append_column(IS_EVENT, pa.array(counts))
+    marks = {IS_EVENT: counts, IS_SCORED: is_usable(table, bad)}
+    return side_by_side(side_by_side(outcomes, table), pa.table(marks))
 
 
 def with_counted(table: pa.Table, counted: pa.Table) -> pa.Table:
@@ -127,7 +136,8 @@ def sampled(
 ) -> pa.Table:
     """Gives encoded rows that were drawn from a log their features, by replaying all of that log."""
     encoder, events = (e.model_copy(update={"written": written}) for e in (encoder, events))
-    columns = [*state.described.tracking.columns, IS_EVENT]
+    tracking = state.described.tracking
+    columns, asked = [*tracking.columns, *MARKS], _query_hashes(sample, tracking.query_columns)
 
     def read(chunks: Iterator[Encoded]) -> list[pa.Table]:
         return [as_events(events, encoded).select(columns) for encoded in chunks]
@@ -136,22 +146,29 @@ def sampled(
     scan = Scan(encoder, wanted, read, sys.maxsize - 1, also=events.underived)
     with Cluster() as cluster:
         replay = Replay(state, cluster)
-        tables = [table for _, found, _ in scan.run(files, cluster, "Reading") for table in found]
-        for table in tables:
-            replay.add(Waiting(table))
-        # The sample's rows only ask, so any row's outcomes will do for theirs.
-        asking = {n: sample[n] for n in state.described.tracking.query_columns}
-        asking[IS_EVENT] = pa.array(np.zeros(len(sample), bool))
-        outcomes = tables[0].take(np.zeros(len(sample), int))
-        replay.add(Waiting(side_by_side(outcomes, pa.table(asking)), rest=True))
-        *_, found = replay.results(lambda waiting: waiting.table if waiting.rest else None)
-    return with_counted(sample, found.drop_columns(columns))
+        for _, tables, _ in scan.run(files, cluster, "Reading"):
+            for table in tables:
+                replay.add(Waiting(table))
+        found = pa.concat_tables(replay.results(partial(_among, tracking.query_columns, asked)))
+    # Rows that agree in the columns of the query have the same features.
+    hashes = _query_hashes(found, tracking.query_columns)
+    if not np.isin(asked, hashes).all():
+        raise UserError(f"The log needs {encoder.expansion.time!r} in every row, for the counters.")
+    order = np.argsort(hashes)
+    rows = order[np.searchsorted(hashes, asked, sorter=order)]
+    return with_counted(sample, found.drop_columns(columns).take(rows))
+
+
+def _query_hashes(table: pa.Table, columns: list[str]) -> np.ndarray:
+    return row_hashes(table.select(columns).columns, len(table))
+
+
+def _among(columns: list[str], hashes: np.ndarray, waiting: Waiting) -> pa.Table:
+    return waiting.table.filter(np.isin(_query_hashes(waiting.table, columns), hashes))
 
 
 def _load(batch: Sequence[Waiting], columns: list[str]) -> pa.Table:
-    return pa.concat_tables(
-        table.select([*columns, IS_EVENT]) for table, _ in batch
-    ).combine_chunks()
+    return pa.concat_tables(table.select([*columns, *MARKS]) for table, _ in batch).combine_chunks()
 
 
 def _each(finish: Callable[[Waiting], Any], batch: Sequence[Waiting], found: Answered) -> list[Any]:

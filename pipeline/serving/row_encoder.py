@@ -30,6 +30,8 @@ class EncodedRows(NamedTuple):
     table: pa.Table
     origins: np.ndarray
     """For each row, the index of the caller's row that it came from."""
+    one_request: bool = False
+    """Whether the rows are known to be one request, whatever their columns say."""
 
 
 class RowEncoder:
@@ -72,10 +74,10 @@ class RowEncoder:
             for name, found in explode.items()
             if found.column in self._underived and found.column != name
         }
-        frame, hints = with_context(
-            lists | {**context}, candidates, self._wanted, self._harmless([context], False)
-        )
-        return self._encoded(frame, hints, None, as_candidates=True)
+        harmless = self._harmless([context], explode=False) | set(self._encoder.request)
+        frame, hints = with_context(lists | {**context}, candidates, self._wanted, harmless)
+        encoded = self._encoded(frame, hints, None, as_candidates=True)
+        return encoded and encoded._replace(one_request=True)
 
     def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
         """The rows that `data.where` keeps, and for each an id that a repeat of it will also have."""

@@ -123,9 +123,9 @@ class Scorer:
     def _predictions(self, encoded: EncodedRows | None) -> dict[str, np.ndarray]:
         if encoded is None:
             return {label: np.empty(0) for label in self.labels}
-        table, origins = encoded
+        table, origins, one_request = encoded
         if self.live:
-            table = with_counted(table, self.live.features(table))
+            table = with_counted(table, self.live.features(table, one_request))
         predictions = self.predictions(table)
         if (unscored := ~np.isfinite(list(predictions.values())).all(axis=0)).any():
             raise BadRow(int(origins[unscored.argmax()]), "its numbers are too large to score")
