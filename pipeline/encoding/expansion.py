@@ -126,7 +126,7 @@ class Expansion(BaseModel):
         keys = joins.key_hashes([rows[name] for name in table.key], context)
         places = stored.find(keys, moments)
         index = pl.Series(places).set(pl.Series(places < 0), None)
-        columns = stored.cells[[name for name in table.columns if name in made]][index]
+        columns = [stored.cells[name].gather(index) for name in table.columns if name in made]
         if self.as_sent:
             sent = (rows.get_column(cells.name, default=None) for cells in columns)
             return rows.with_columns(map(mixed.coalesce, sent, columns)), places

@@ -8,6 +8,8 @@ from clickrank.pipeline.encoding import lists, numbers
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.sources import mixed
 
+WRAPPING = r"[\w.]*\(|,\s*dtype=.*|[\[\]{})]"
+"""Matches brackets, and what NumPy and torch print around an array or a number."""
 GAPS = r"\s*[,;|]\s*|\s+"
 
 
@@ -16,12 +18,12 @@ def parse(cells: pl.Series, size: int, context: ParseContext) -> pa.ListArray:
 
     Text may be a printed list, or numbers with commas, bars, semicolons or spaces between them.
     """
-    if cells.dtype == pl.String:
-        bare = context.without_missing(cells).str.replace(r"(?s)^\w*\(?[\[{(](.*)[\]})].*$", "$1")
-        text = bare.str.strip_chars("[]{}() \t\r\n,").replace("", None)
-        lengths, items = lists.split(text.str.replace_all(GAPS, " ").str.split(" "), None, context)
+    if (text := mixed.by_type(cells).get("text")) is not None:
+        bare = context.without_missing(text).str.replace_all(WRAPPING, "")
+        split = bare.str.replace_all(GAPS, " ").str.strip_chars().replace("", None).str.split(" ")
+        lengths, items = lists.split(mixed.coalesce(split, mixed.without(cells, "text")), None, context)
     else:
-        lengths, items = lists.split(cells, " ", context)
+        lengths, items = lists.split(cells, None, context)
     rows = np.repeat(np.arange(len(cells)), lengths)
     # An item is a number as a program wrote it, so the log's conventions for cells do not apply.
     written = context.written.model_copy(update={"decimal": ".", "missing": []})

@@ -33,6 +33,7 @@ training makes up the difference with stand-ins: lookups of known ids that it tr
 MOST_STAND_INS = 0.01
 """Stand-ins never take more than this share of a table's lookups, unless its ids have a counter."""
 MOST_NEW, AGE_SAMPLE_ROWS, NEW_FOR_MINUTES = 0.9, 200_000, 2 * 24 * 60
+MICROSECONDS_A_MINUTE = 60e6
 
 
 def fit(
@@ -94,7 +95,8 @@ def _new_shares(fields: Fields, train: Split) -> dict[str, float]:
         moments, ages = sample["time"].to_numpy(), sample[name].to_numpy()
         latest = np.nan_to_num(ages[moments >= np.quantile(moments, 2 / 3, method="lower")])
         # In a short log every id would look new, so the limit is at most a third of its length.
-        new = np.mean(latest < min(NEW_FOR_MINUTES, latest.max() / 3))
+        length = max(latest.max(), np.ptp(moments) / MICROSECONDS_A_MINUTE)
+        new = np.mean(latest < min(NEW_FOR_MINUTES, length / 3))
         shares[table] = min(float(new), MOST_NEW)
     return shares
 

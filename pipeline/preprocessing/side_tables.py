@@ -80,7 +80,7 @@ def _found_in(log: RawFile, written: FileFormat, names: list[str]) -> list[str]:
     piece = cut(log, written, WHOLE)[0]._replace(limit=1000)
     chunks = read_piece(piece, written, Wanted(names, frozenset(names)))
     with suppress(BadLine), closing(chunks):  # Preprocessing will meet that fault, and name it.
-        if len((chunk := next(chunks)).frame):
+        if chunk := next((chunk for chunk in chunks if len(chunk.frame)), None):
             return [name for name in names if name not in chunk.unfound]
     return []
 

@@ -85,6 +85,13 @@ def coalesce(first: pl.Series | None, second: pl.Series) -> pl.Series:
     return concat([first, second]).gather(np.arange(len(first)) + len(first) * absent)
 
 
+def without(cells: pl.Series, kind: str) -> pl.Series:
+    """The column with nulls in place of its cells of one type."""
+    typed = by_type(cells)
+    typed[kind] = typed[kind].clear(len(cells))
+    return joined(cells.name, typed) if is_mixed(cells.dtype) else typed[kind]
+
+
 def is_null(cells: pl.Series) -> np.ndarray:
     """Marks the empty cells. In a mixed column those have a null in every field."""
     return np.all([typed.is_null().to_numpy() for typed in by_type(cells).values()], axis=0)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import valkey
 from pyarrow import fs
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
@@ -130,3 +131,39 @@ class SeaweedFS:
 
     def resume(self):
         self._process.send_signal(signal.SIGCONT)
+
+
+class Valkey:
+    """A server with a password, which keeps its data when it is stopped and started again."""
+
+    def __init__(self, folder):
+        self._folder, self._port, self.password = Path(folder), free_port(), secrets.token_hex(8)
+        self.url = f"valkey://:{self.password}@127.0.0.1:{self._port}/0"
+        self.client = valkey.from_url(self.url)
+
+    def start(self):
+        command = [program("valkey-server"), "--bind", "127.0.0.1", "--port", self._port]
+        command += ["--dir", self._folder, "--appendonly", "yes", "--requirepass", self.password]
+        self._process = start(command, self._folder / "valkey.log")
+
+        def answers():
+            with suppress(valkey.ConnectionError):
+                return self.client.ping()
+
+        wait_for(answers)
+        return self
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait()
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        kill_tree(self._process)
