@@ -97,7 +97,9 @@ def counting():
             seconds = theirs.result["seconds"]
             cells = [f"{seconds:.1f}", f"{seconds / stage:.2f}x", f"{theirs.peak_gb:.1f}"]
             table.add("Polars' window queries", f"{rows // 10**6}M", "", *cells)
-        add("**clickrank**, unsorted, one user with half the rows", rows, *_preprocessed(rows, True))
+        add(
+            "**clickrank**, unsorted, one user with half the rows", rows, *_preprocessed(rows, True)
+        )
     shutil.rmtree(WORK / "feed")
 
 
@@ -109,7 +111,13 @@ def events():
     with (
         tempfile.TemporaryDirectory() as folder,
         Valkey(folder) as valkey,
-        Table("events", "state", *(f"`/events` of {n:,}, rows/s" for n in (10, 100, 1000, 10_000)), "`/rank` of 200 ids, ms", "commands") as table,
+        Table(
+            "events",
+            "state",
+            *(f"`/events` of {n:,}, rows/s" for n in (10, 100, 1000, 10_000)),
+            "`/rank` of 200 ids, ms",
+            "commands",
+        ) as table,
     ):
         for title, options in (("In the process", []), ("Valkey", ["--state", valkey.url])):
             with serving(bundle, Path(folder, f"{len(options)}.log"), *options) as client:

@@ -27,6 +27,8 @@ TASKS_AHEAD_A_CORE = 8
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# When a spilled object finds no room in the store, Ray would wait ten seconds to try again.
+PROMPT_RESTORES = {"object_manager_pull_timeout_ms": 100, "object_manager_timer_freq_ms": 20}
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray remembers the first that it sees
 
 
@@ -109,13 +111,30 @@ class Cluster:
         except self._ray.exceptions.RayError as error:
             raise Failure(f"Ray lost a task and could not rerun it: {error}") from error
 
+    def rounds(
+        self, function: Callable[..., Any], calls: Iterable[Sequence[Any]], results: int
+    ) -> Iterator[Any]:
+        """Runs one round of a shuffle, and yields each task's handles once it has finished.
+
+        Only one task for each core is submitted at a time. Ray fetches the arguments of all the tasks
+        that are waiting, and where those have spilled to disk they would push each other out again.
+        """
+        handles = (self.submit(function, *args, results=results) for args in calls)
+        for started in running_ahead(handles, self._cpus - 1):
+            if self._ray:
+                self._ray.wait([started[0] if results > 1 else started], fetch_local=False)
+            yield started
+
+    @property
+    def _cpus(self) -> int:
+        return int(self._ray.cluster_resources().get("CPU", 1) if self._ray else self._threads)
+
     def map(
         self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]
     ) -> Iterator[Result]:
         """The results in order. Only so many wait to be taken, which bounds their memory."""
-        cpus = self._ray.cluster_resources().get("CPU", 1) if self._ray else self._threads
         handles = (self.submit(function, *args) for args in calls)
-        return map(self.get, running_ahead(handles, int(TASKS_AHEAD_A_CORE * cpus)))
+        return map(self.get, running_ahead(handles, TASKS_AHEAD_A_CORE * self._cpus))
 
 
 def _resolved(value: Any) -> Any:
@@ -203,6 +222,7 @@ def _embedded() -> Iterator[Any]:
                     log_to_driver=False,
                     object_store_memory=OBJECT_STORE_BYTES_A_CORE * min(cores(), 16),
                     _temp_dir=home,
+                    _system_config=PROMPT_RESTORES,
                 )
             yield ray
         finally:

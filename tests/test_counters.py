@@ -88,7 +88,9 @@ def counted(config, *batches, base=None, horizon=EARLIEST, replayed=False):
     timelines = [np.concatenate(list(done.state(place))) for place in range(len(tracking.trackers))]
     until = max(row["time"] for rows in batches for row in rows) * 10**6
     records = list(map(len, timelines))
-    index = StateIndex(tracking=tracking, records=records, horizon=horizon, until=until, checksum="")
+    index = StateIndex(
+        tracking=tracking, records=records, horizon=horizon, until=until, checksum=""
+    )
     return by_name(config, found), CountedState(index, timelines)
 
 
@@ -149,7 +151,9 @@ def test_live_events_in_any_order_and_across_a_swap_read_as_the_loop(rows, refre
     with patch.object(live, "RECORDS_BETWEEN_FOLDS", 2):
         for start in range(0, len(late), 3):
             observe(state, config, late[start : start + 3])
-    asking = [row | {"time": rows[-1]["time"] + wait} for row in rows[:6] for wait in (0, 500, 10**5)]
+    asking = [
+        row | {"time": rows[-1]["time"] + wait} for row in rows[:6] for wait in (0, 500, 10**5)
+    ]
     for reader in (state, swapped):
         assert_same_features(read(reader, config, asking), by_a_loop(config, rows, asking))
 
@@ -296,7 +300,9 @@ def test_a_history_gives_no_id_a_row_of_its_own(tmp_path):
 def test_training_takes_ids_for_unseen_as_often_as_they_are_new(tmp_path):
     feed(3000, days=9).write_parquet(tmp_path / "log.parquet")
     features = FEED | {"counters": [{"by": "item"}, {"by": "user"}]}
-    tables = job_of(feed_config(str(tmp_path / "log.parquet"), tmp_path / "o", features)).fitted.tables
+    tables = job_of(
+        feed_config(str(tmp_path / "log.parquet"), tmp_path / "o", features)
+    ).fitted.tables
     assert tables["item"].stand_in_rate > 0.8 > 0.02 > tables["user"].stand_in_rate
 
 

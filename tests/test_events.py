@@ -18,8 +18,6 @@ from clickrank.jobs.train import train
 from clickrank.models.attention import GAIN, Attention
 from clickrank.models.head import IdSequence
 from clickrank.models.links import sigmoid
-from clickrank.pipeline import storage
-from clickrank.pipeline.checkpoints.index import Checkpoints
 from clickrank.pipeline.daily import loop
 from clickrank.pipeline.daily.releases import Releases
 from clickrank.pipeline.errors import UserError
@@ -130,7 +128,9 @@ def test_attention_finds_the_one_id_of_a_given_history_that_matters(tmp_path):
         changes = {"data__time": None, "data__split": {}, "evaluation": {}, "train__epochs": 6}
         changes |= {"train__learning_rate": 0.01, "train__embedding_penalty": 1}
         log, features = str(tmp_path / "log.parquet"), {"histories": [history]}
-        aucs[pooling] = train(feed_config(log, tmp_path / pooling, features, **changes))["test"]["auc"]
+        aucs[pooling] = train(feed_config(log, tmp_path / pooling, features, **changes))["test"][
+            "auc"
+        ]
     assert aucs["attention"] > 0.9 > 0.75 > aucs["mean"]
 
 
@@ -183,7 +183,9 @@ def test_observe_streams_to_the_scores_of_predict(model, replayed):
     np.testing.assert_allclose(found, replayed, atol=1e-5)
 
 
-def test_two_replicas_on_one_valkey_stream_to_the_scores_of_predict(site, replayed, valkey, tmp_path):
+def test_two_replicas_on_one_valkey_stream_to_the_scores_of_predict(
+    site, replayed, valkey, tmp_path
+):
     with ExitStack() as exits:
         replicas = [
             exits.enter_context(serving(site / "bundle", tmp_path / name, "--state", valkey.url))
@@ -195,7 +197,9 @@ def test_two_replicas_on_one_valkey_stream_to_the_scores_of_predict(site, replay
             answer = replicas[turn % 2].post("/predict", json={"rows": unlabelled}).json()
             assert answer["state"] == "live"
             found += answer["probabilities"]
-            counts = [r.post("/events", json={"rows": rows}).json() for r in replicas[turn // 2 % 2 :]]
+            counts = [
+                r.post("/events", json={"rows": rows}).json() for r in replicas[turn // 2 % 2 :]
+            ]
             assert [count["counted"] for count in counts] == [4, 0][: len(counts)]
         np.testing.assert_allclose(found, replayed, atol=1e-5)
     restarted = clickrank.load(site / "bundle", state=valkey.url)
@@ -209,7 +213,9 @@ def test_threads_that_write_one_key_to_valkey_lose_nothing(site, model, valkey):
         counts = pool.map(lambda n: writers[n % 2].observe(batches[n // 2]).counted, range(600))
         assert sum(counts) == 600
     model.observe([row for rows in batches for row in rows])
-    assert score_of(writers[0], 5000, DAY_3 + 37_000) == pytest.approx(score_of(model, 5000, DAY_3 + 37_000), abs=1e-6)
+    assert score_of(writers[0], 5000, DAY_3 + 37_000) == pytest.approx(
+        score_of(model, 5000, DAY_3 + 37_000), abs=1e-6
+    )
     assert all(valkey.client.ttl(name) > 0 for name in valkey.client.scan_iter())
 
 
@@ -224,7 +230,9 @@ def test_ranking_200_ids_is_one_command_to_valkey(site, valkey):
     assert calls == {"cmdstat_mget": 1, "cmdstat_config|resetstat": 1}
 
 
-def test_while_valkey_is_down_scoring_goes_on_from_the_bundle_and_says_so(site, model, valkey, tmp_path):
+def test_while_valkey_is_down_scoring_goes_on_from_the_bundle_and_says_so(
+    site, model, valkey, tmp_path
+):
     events, row = clicks_on(5000, DAY_3), {"user": "u1", "item": 5000, "time": DAY_3 + 900}
     alone = pytest.approx(model.predict([row])[0], abs=1e-6)
     with serving(site / "bundle", tmp_path / "log", "--state", valkey.url) as client:
@@ -274,7 +282,9 @@ def test_a_server_starts_without_valkey_and_a_wrong_url_is_refused(site, tmp_pat
 def test_off_loopback_events_need_the_token(token, public, header, status, site):
     client = TestClient(create_app(Follower(str(site / "bundle")), 100, 10**6, token, public))
     rows = {"rows": clicks_on(1, DAY_3)}
-    assert client.post("/events", json=rows, headers={"Authorization": header}).status_code == status
+    assert (
+        client.post("/events", json=rows, headers={"Authorization": header}).status_code == status
+    )
     assert client.post("/predict", json=rows).status_code == 200
 
 
@@ -307,7 +317,10 @@ def test_a_row_with_no_time_is_scored_and_counted_as_of_now(model):
     assert model.predict([row])[0] > before + 0.1
     undated = [row | {"item": 6000, "clicked": 1}]
     assert [model.observe(undated).counted for _ in range(2)] == [1, 1]
-    later = [row | {"item": item, "time": datetime.fromtimestamp(time.time() + 700, UTC)} for item in (6000, 6001)]
+    later = [
+        row | {"item": item, "time": datetime.fromtimestamp(time.time() + 700, UTC)}
+        for item in (6000, 6001)
+    ]
     assert np.subtract(*model.predict(later)) != 0
 
 
@@ -387,7 +400,9 @@ def test_daily_carries_the_state_on_and_a_server_keeps_its_events_across_the_swa
     known = len(np.unique(latest.state.timelines[0][:, 0]))
     assert known < 50 < pl.concat(days)["item"].n_unique() / 4
     pl.concat(days).write_parquet(tmp_path / "all.parquet")
-    whole = job_of(feed_config(str(tmp_path / "all.parquet"), tmp_path / "whole", features, data__join=join))
+    whole = job_of(
+        feed_config(str(tmp_path / "all.parquet"), tmp_path / "whole", features, data__join=join)
+    )
     expected, _ = stored_features(whole, "test")
     release = releases.current()
     whole.splits.test = release.recent[-1]

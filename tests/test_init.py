@@ -93,7 +93,15 @@ def test_roles_are_guessed_in_every_format(name, tmp_path):
         "after the click: 'dwell', 'bought'",
     ):
         assert note in text
-    assert len(text.splitlines()) < 38
+    assert [counter.by for counter in config.features.counters] == [
+        ["item"],
+        ["user"],
+        ["user", "item"],
+    ]
+    assert [history.output for history in config.features.histories] == [
+        f"item:history:user:{config.data.label}"
+    ]
+    assert len(text.splitlines()) < 45
     assert job_of(config).splits.train.rows == pytest.approx(4800, abs=10)
 
 
@@ -211,7 +219,7 @@ def test_a_label_of_any_two_values_is_drafted_and_a_third_is_a_bad_row():
 @pytest.mark.parametrize(
     ("log", "label", "rows", "low", "high"),
     [
-        ("kuairand-pure/log.parquet", "is_click", 228_329, 0.71, 0.74),
+        ("kuairand-pure/log.parquet", "is_click", 228_329, 0.73, 0.76),
         ("census-income/train.csv.gz", "income", 199_523, 0.93, 0.96),
     ],
 )

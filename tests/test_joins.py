@@ -106,7 +106,9 @@ def test_long_requests_are_expanded_some_at_a_time(tmp_path, monkeypatch):
         ("items.csv", "item,ce\n1,10\n2,20\n", {"prefix": "pri"}),
     ],
 )
-def test_a_side_table_in_any_form_joins_and_the_unmatched_are_reported(name, table, join, tmp_path, capfd):
+def test_a_side_table_in_any_form_joins_and_the_unmatched_are_reported(
+    name, table, join, tmp_path, capfd
+):
     assert prices(tmp_path, table, name=name, **join) == [10, 20, 10, None]
     assert "25.00% of the rows of data.train are unmatched" in capfd.readouterr().err
 

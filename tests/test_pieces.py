@@ -34,7 +34,7 @@ CELLS = st.lists(
 def cells_of(chunks):
     return [
         cell
-        for chunk, _, bad in chunks
+        for chunk, _, _, bad in chunks
         for row, cell in enumerate(chunk.frame["x"])
         if row not in bad
     ]

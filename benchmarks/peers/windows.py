@@ -38,9 +38,15 @@ def decayed(rows, keys, half_lives):
 
 
 def features(rows):
-    overall = decayed(rows, [], TICKS).drop("age").select("tick", pl.exclude("tick").name.prefix("all:"))
+    overall = (
+        decayed(rows, [], TICKS).drop("age").select("tick", pl.exclude("tick").name.prefix("all:"))
+    )
     for keys, half_lives in COUNTERS:
-        found, stem, columns = decayed(rows, keys, half_lives).join(overall, "tick"), "+".join(keys), {}
+        found, stem, columns = (
+            decayed(rows, keys, half_lives).join(overall, "tick"),
+            "+".join(keys),
+            {},
+        )
         for life in half_lives:
             shown, clicked = pl.col(f"shown:{life}"), pl.col(f"clicked:{life}")
             usual = pl.col(f"all:clicked:{life}") / pl.col(f"all:shown:{life}").clip(1e-20)

@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../base, serve.yaml, valkey.yaml]
+resources: [../base, serve.yaml]

@@ -42,14 +42,9 @@ spec:
           lifecycle:
             preStop:  # lets the Service stop sending requests first
               sleep: {seconds: 5}
-          env:  # for a model with counters or histories; see valkey.yaml
-            - name: VALKEY_PASSWORD
-              valueFrom: {secretKeyRef: {name: clickrank-state, key: password, optional: true}}
-            - {name: CLICKRANK_STATE, value: "valkey://:$(VALKEY_PASSWORD)@clickrank-valkey:6379/0"}
-            - name: CLICKRANK_EVENTS_TOKEN
-              valueFrom: {secretKeyRef: {name: clickrank-state, key: token, optional: true}}
           envFrom:
             - secretRef: {name: clickrank-storage, optional: true}
+            - secretRef: {name: clickrank-state, optional: true}  # see ../valkey
           resources:
             limits: {cpu: "2", memory: 8Gi}
           securityContext:

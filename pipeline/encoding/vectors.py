@@ -21,7 +21,9 @@ def parse(cells: pl.Series, size: int, context: ParseContext) -> pa.ListArray:
     if (text := mixed.by_type(cells).get("text")) is not None:
         bare = context.without_missing(text).str.replace_all(WRAPPING, "")
         split = bare.str.replace_all(GAPS, " ").str.strip_chars().replace("", None).str.split(" ")
-        lengths, items = lists.split(mixed.coalesce(split, mixed.without(cells, "text")), None, context)
+        lengths, items = lists.split(
+            mixed.coalesce(split, mixed.without(cells, "text")), None, context
+        )
     else:
         lengths, items = lists.split(cells, None, context)
     rows = np.repeat(np.arange(len(cells)), lengths)

@@ -26,8 +26,8 @@ from clickrank.pipeline.features.tracking import Rows, Tracking
 
 ROWS_A_BATCH = 500_000
 ROWS_A_RANGE, MOST_RANGES = 500_000, 512
-BYTES_A_ROW = 64
-"""About what each tracker shuffles for a row whose key is in no other row of its tick."""
+WORK_A_ROW = 24
+"""One tracker's work on a row takes about as long as preparing this many bytes of text."""
 IS_EVENT, IS_SCORED = "is_event", "is_scored"
 """If a batch has these columns, only the rows that they mark are counted, and are ranked."""
 
@@ -88,19 +88,13 @@ class Backfill:
         self._plan = plan = cluster.share(_Plan(tracking, load, cuts, covered))
         began = cluster.share(self._beginnings(count) if tracking.request else NONE_SPLIT)
         mapped = [cluster.submit(_map, plan, batch, began, results=count + 1) for batch in batches]
-        self._asked = [results[-1] for results in mapped]
+        self._asked = [results.pop() for results in mapped]
         earlier = zip(*(_cut(t, cuts) for t in base.timelines), strict=True) if base else None
-        self._reduced = [
-            cluster.submit(
-                _reduce,
-                plan,
-                next(earlier) if earlier else None,
-                horizon,
-                *(results[index] for results in mapped),
-                results=len(batches) + self._trackers,
-            )
-            for index in range(count)
-        ]
+        calls = (
+            (plan, next(earlier) if earlier else None, horizon, *(m.pop(0) for m in mapped))
+            for _ in range(count)
+        )
+        self._reduced = list(cluster.rounds(_reduce, calls, len(batches) + self._trackers))
 
     def _beginnings(self, count: int) -> Beginnings:
         submit, plan = self._cluster.submit, self._plan
@@ -115,12 +109,9 @@ class Backfill:
 
     def _ranks(self) -> list[list[Any]]:
         """For each range of requests, each batch's ranks."""
-        submit, count = self._cluster.submit, len(self._batches)
-        pieces = [
-            submit(_to_rank, *self._answers(index), results=len(self._reduced))
-            for index in range(count)
-        ]
-        return [submit(_rank, *own, results=count + 1) for own in zip(*pieces, strict=True)]
+        rounds, count = self._cluster.rounds, len(self._batches)
+        pieces = rounds(_to_rank, map(self._answers, range(count)), len(self._reduced))
+        return list(rounds(_rank, zip(*pieces, strict=True), count + 1))
 
     def results(self, finish: Callable[[Any, Answered], Any], title: str) -> Iterator[Any]:
         """Calls `finish` in a task with each batch and its answers, and yields what it returns."""
@@ -134,7 +125,9 @@ class Backfill:
                     results[index] = None  # lets the memory go
 
         with progress.bar(title, len(self._batches)) as update:
-            for done, result in enumerate(self._cluster.map(_finish, calls()), 1):
+            for done, result in enumerate(
+                map(self._cluster.get, self._cluster.rounds(_finish, calls(), 1)), 1
+            ):
                 update(done)
                 yield result
 

@@ -19,7 +19,7 @@ import xxhash
 from clickrank.pipeline import large_files, progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.encoding import times
-from clickrank.pipeline.features.backfill import BYTES_A_ROW, ROWS_A_BATCH, Answered, Backfill
+from clickrank.pipeline.features.backfill import ROWS_A_BATCH, WORK_A_ROW, Answered, Backfill
 from clickrank.pipeline.features.state import EARLIEST, STATE, CountedState, StateIndex
 from clickrank.pipeline.features.trackers import DAY, PERIOD
 from clickrank.pipeline.features.tracking import Tracking
@@ -96,7 +96,7 @@ def count(
     if {INDEX, STATE, *(part.name for part in parts)} <= set(storage.list_names(folder)):
         return counted
     started, rows = time.perf_counter(), sum(part.rows for part in parts)
-    cluster.expect(rows * len(tracking.trackers) * BYTES_A_ROW)
+    cluster.expect(rows * len(tracking.trackers) * WORK_A_ROW)
     earlier = (
         CountedState.fetch(load_index(prepared, base), state_uri(prepared, base)) if base else None
     )

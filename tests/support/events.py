@@ -65,7 +65,9 @@ def by_a_loop(config, events, asking=None):
 
     for row in asking:
         tick = min(other["time"] for other in together(row)) // refresh
-        earlier = sorted((e for e in events if e["time"] // refresh < tick), key=lambda e: e["time"])
+        earlier = sorted(
+            (e for e in events if e["time"] // refresh < tick), key=lambda e: e["time"]
+        )
         values = {}
         longest = max((microseconds(t) for c in features.counters for t in c.half_lives), default=0)
         everyone = _remembered(earlier, tick, refresh, longest)
@@ -115,7 +117,9 @@ def _counted(config, counter, own, everyone, tick, refresh):
         def total(events, name, life=life):
             ages = [(tick - e["time"] // refresh) * refresh * 1e6 for e in events]
             values = [(e[name] or 0) if name else 1 for e in events]
-            return sum(v * 0.5 ** (a / microseconds(life)) for v, a in zip(values, ages, strict=True))
+            return sum(
+                v * 0.5 ** (a / microseconds(life)) for v, a in zip(values, ages, strict=True)
+            )
 
         shown = found[counter.output("shown", life)] = total(own, None)
         share = total(own, counter.expected) / max(total(everyone, counter.expected), 1e-20)

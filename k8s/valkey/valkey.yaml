@@ -1,7 +1,9 @@
 # The live events of a model with counters or histories, which all replicas of the server share.
-# Other models never connect to it. It starts once its secret exists:
-#   kubectl create secret generic clickrank-state \
-#     --from-literal=password="$(openssl rand -hex 24)" --from-literal=token="$(openssl rand -hex 24)"
+# It and the server both read this secret, so make it first:
+#   password="$(openssl rand -hex 24)"
+#   kubectl create secret generic clickrank-state --from-literal=VALKEY_PASSWORD="$password" \
+#     --from-literal=CLICKRANK_STATE="valkey://:$password@clickrank-valkey:6379/0" \
+#     --from-literal=CLICKRANK_EVENTS_TOKEN="$(openssl rand -hex 24)"
 apiVersion: v1
 kind: Service
 metadata:
@@ -23,12 +25,21 @@ spec:
         - podSelector:
             matchLabels: {app: clickrank-serve}
 ---
-apiVersion: apps/v1
-kind: StatefulSet
+apiVersion: v1
+kind: PersistentVolumeClaim
 metadata:
   name: clickrank-valkey
 spec:
-  serviceName: clickrank-valkey
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 10Gi}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: clickrank-valkey
+spec:
+  strategy: {type: Recreate}  # only one server may write the volume
   selector:
     matchLabels: {app: clickrank-valkey}
   template:
@@ -43,13 +54,13 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
-          image: valkey/valkey:8
+          image: valkey/valkey:9
           # When memory is full, the keys that are closest to expiring go first.
           command: [valkey-server, --appendonly, "yes", --maxmemory, 3gb, --maxmemory-policy, volatile-ttl]
           args: [--dir, /data, --requirepass, $(VALKEY_PASSWORD)]
           env:
             - name: VALKEY_PASSWORD
-              valueFrom: {secretKeyRef: {name: clickrank-state, key: password}}
+              valueFrom: {secretKeyRef: {name: clickrank-state, key: VALKEY_PASSWORD}}
           ports:
             - {name: valkey, containerPort: 6379}
           readinessProbe:
@@ -61,9 +72,6 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
-  volumeClaimTemplates:
-    - metadata: {name: data}
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: {storage: 10Gi}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: clickrank-valkey}
