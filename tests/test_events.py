@@ -305,8 +305,9 @@ def test_events_are_taken_all_or_none_and_need_a_label(model):
     with pytest.raises(UserError, match="Did you mean 'time'"):
         model.observe([{"user": "u1", "item": 1, "clicked": 1, "times": DAY_3}])
     assert score_of(model, 5000, DAY_3 + 900) == before
+    in_their_tick = score_of(model, 5000, DAY_3 + 599)
     assert model.observe(rows) == (30, 0, 0)
-    assert score_of(model, 5000, DAY_3 + 599) == before  # that is still their tick
+    assert score_of(model, 5000, DAY_3 + 599) == in_their_tick
     assert score_of(model, 5000, DAY_3 + 900) > before + 0.1
 
 
@@ -411,3 +412,39 @@ def test_daily_carries_the_state_on_and_a_server_keeps_its_events_across_the_swa
     for name, values in expected.items():
         own = values[: len(values) - held_out]
         np.testing.assert_equal(found[name][-len(own) :], own, name)
+
+
+def test_a_derived_time_and_a_log_of_requests_are_counted_alike_everywhere(tmp_path):
+    def requests(log):
+        rows = log.group_by("request", maintain_order=True).agg(
+            pl.col("user").first(),
+            minute=pl.col("time").first() // 60,
+            shown="item",
+            clicks=pl.col("item").filter(pl.col("clicked") == 1),
+        )
+        return rows.with_columns(pl.col("shown", "clicks").cast(pl.List(pl.String)))
+
+    requests(feed(1500, days=3)).write_ndjson(log := tmp_path / "log.jsonl")
+    (later := requests(LATER[:400])).write_ndjson(tmp_path / "later.jsonl")
+    derive = {"time": "minute * 60", "clicked": "array_contains(clicks, item)"}
+    derive |= {"chance": "1.0 / array_length(shown)"}
+    features = RANKED | {"counters": [{"by": "item", "expected": "chance", "rank": True}]}
+    changes = {"data__derive": derive, "data__explode": {"item": "shown"}, "model__name": "lr"}
+    train(feed_config(str(log), tmp_path / "out", features, **changes))
+    export(str(tmp_path / "out"), str(tmp_path / "bundle"))
+    expected, _ = predicted(tmp_path / "bundle", tmp_path / "later.jsonl", tmp_path)
+    model, found = clickrank.load(tmp_path / "bundle"), []
+    for row in later.to_dicts():
+        found += model.predict([{k: v for k, v in row.items() if k != "clicks"}]).tolist()
+        assert model.observe([row | {"unread": 1}]).counted == 4
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    with pytest.raises(UserError, match="has no 'clicks'"):
+        model.observe([{"user": "u1", "shown": [1, 2]}])
+    assert "counter item" in cli("explain", tmp_path / "bundle", log).stdout
+
+
+def test_rows_that_the_state_cannot_know_are_warned_of_once(model, capfd):
+    for seconds in (START, START, DAY_3 + 10**6, DAY_3 + 10**6):
+        score_of(model, 1, seconds)
+    said = " ".join(capfd.readouterr().err.split())
+    assert (said.count("sees too few events"), said.count("keep them fresh")) == (1, 1)

@@ -16,6 +16,7 @@ from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Wanted, find_files
 from clickrank.pipeline.sources.sample import sample
+from tests.support import events
 from tests.support.data import job_of, prepared
 from tests.support.logs import make_log, small
 from tests.support.runs import cli, metrics_of, saved
@@ -94,12 +95,12 @@ def test_roles_are_guessed_in_every_format(name, tmp_path):
     ):
         assert note in text
     assert [counter.by for counter in config.features.counters] == [
-        ["item"],
+        ["ad_id"],
         ["user"],
-        ["user", "item"],
+        ["user", "ad_id"],
     ]
     assert [history.output for history in config.features.histories] == [
-        f"item:history:user:{config.data.label}"
+        f"ad_id:history:user:{config.data.label}"
     ]
     assert len(text.splitlines()) < 45
     assert job_of(config).splits.train.rows == pytest.approx(4800, abs=10)
@@ -297,3 +298,25 @@ def test_the_time_user_request_and_position_are_found(order):
     assert "never recur later: 'session_id'" in text and "#   - is_hated" in text
     assert "the item that was clicked: 'picked'" in text
     assert job_of(config).splits.test.rows % 6 == 0
+
+
+@pytest.mark.parametrize("flags", [False, True], ids=["clicked items", "a label for each"])
+@pytest.mark.parametrize("name", ["log.parquet", "log.csv"])
+def test_a_log_of_requests_is_exploded_and_gets_counters(name, flags):
+    rows = events.feed(1500, days=3).rename({"user": "user_id"})
+    clicks = pl.col("clicked") if flags else pl.col("item").filter(pl.col("clicked") == 1)
+    log = rows.group_by("request", maintain_order=True).agg(
+        pl.col("time", "user_id").first(), shown="item", clicks=clicks
+    )
+    if name == "log.csv":
+        printed = {n: [str(cell) for cell in log[n].to_list()] for n in ("shown", "clicks")}
+        log.with_columns(pl.DataFrame(printed)).write_csv(name)
+    else:
+        log.write_parquet(name)
+    config, text = drafted(name, "clicks")
+    assert config.data.explode["item"].column == "shown"
+    assert config.evaluation.request == "request"
+    assert [counter.stem for counter in config.features.counters][:2] == ["item", "user_id"]
+    assert "POST /events" in text
+    cli("run", "run.yaml", "output=out", "model.name=lr", "train.epochs=2")
+    assert metrics_of("out")["test"]["request_auc"] > 0.65

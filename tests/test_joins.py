@@ -1,6 +1,7 @@
 """Logs as they are logged: a row for each request, side tables, and vectors."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ import clickrank
 from clickrank.jobs.train import train
 from clickrank.pipeline import job as jobs
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding import expansion, joins, vectors
+from clickrank.pipeline.encoding import expansion, joins, lists, vectors
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.ids import hash_of
 from clickrank.pipeline.errors import UserError
@@ -296,3 +297,19 @@ def test_a_run_goes_on_after_its_side_table_has_expired_but_not_after_it_changed
     assert train(config)["test"]["auc"] == pytest.approx(first["test"]["auc"])
     export(config.output, str(tmp_path / "bundle"))
     assert len(clickrank.load(tmp_path / "bundle").predict([{"user": 1, "item": 0}])) == 1
+
+
+def test_a_list_of_thousands_is_not_copied_for_each_of_its_candidates(trained):
+    _, model = trained
+    request = {"user": 1, "shown": list(range(6000))}
+    with patch.object(lists, "split", wraps=lists.split) as split:
+        scores = model.predict([request])
+        ranking = model.rank({"user": 1}, [{"item": item} for item in request["shown"]])
+    np.testing.assert_allclose([p for _, p in sorted(ranking)], scores, atol=1e-6)
+    shown = [call.args[0] for call in split.call_args_list if call.args[0].name == "shown"]
+    assert max(map(len, shown)) == 1
+
+
+def test_a_bad_cell_of_a_side_table_is_said_to_be_one(tmp_path):
+    with pytest.raises(UserError, match=r"'ten' is not a number .*joined by data\.join\.0"):
+        prices(tmp_path, "item,price\n1,ten\n")

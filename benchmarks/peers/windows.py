@@ -51,6 +51,9 @@ def features(rows):
             shown, clicked = pl.col(f"shown:{life}"), pl.col(f"clicked:{life}")
             usual = pl.col(f"all:clicked:{life}") / pl.col(f"all:shown:{life}").clip(1e-20)
             columns[f"{stem}:shown:{life}"], columns[f"{stem}:clicked:{life}"] = shown, clicked
+            columns[f"{stem}:shown_share:{life}"] = (
+                (shown + 1) / (pl.col(f"all:shown:{life}") + 1)
+            ).log()
             rate = ((clicked + SMOOTHING) / (shown * usual + SMOOTHING)).log()
             columns[f"{stem}:clicked_rate:{life}"] = rate
         columns[f"{stem}:age"] = pl.col("age")

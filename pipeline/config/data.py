@@ -319,8 +319,10 @@ class DataSettings(FileFormat):
     def _can_split(self) -> Self:
         if self.split.by == "time" and not self.time:
             raise ValueError("split.by is time, so data.time must name a column")
-        if any(join.as_of for join in self.join) and not self.time:
-            raise ValueError("a join has as_of, so data.time must name a column")
+        if any(join.as_of for join in self.join) and (not self.time or self.time in self.derive):
+            raise ValueError(
+                "a join has as_of, so data.time must name a column that is not derived"
+            )
         if not (self.label or self.labels):
             raise ValueError("the key data.label is required, or else data.labels")
         main = self.all_labels[0]

@@ -80,7 +80,11 @@ class CounterSettings(Settings):
     @property
     def decayed(self) -> list[str]:
         """The names of all its numbers but the age."""
-        quantities = ["shown", *(q for x in self.labels or () for q in (x, f"{x}_rate"))]
+        quantities = [
+            "shown",
+            "shown_share",
+            *(q for x in self.labels or () for q in (x, f"{x}_rate")),
+        ]
         return [self.output(q, life) for life in self.half_lives for q in quantities]
 
     @property

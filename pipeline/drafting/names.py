@@ -12,6 +12,7 @@ NUMBER_WORDS = {"count", "cnt", "num", "n", "total", "sum", "price", "cost", "am
 """A column of integers with one of these words in its name is taken for a quantity."""
 NUMBER_WORDS |= {"duration", "length", "size", "score", "views", "clicks", "impressions", "days"}
 NUMBER_WORDS |= {"seconds", "minutes", "hours", "cents", "ms", "visits", "income", "distance"}
+NUMBER_WORDS |= {"candidates"}
 TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "epoch"}
 
 # The patterns below match a name's words, joined by spaces.

@@ -55,6 +55,9 @@ def exploded(frame: pl.DataFrame, label: str, context: ParseContext) -> Exploded
         candidates = lists.Lists(np.bincount(origins, minlength=len(rows)), found[item])
         hits = _contained(candidates, lists.split(rows[label], None, context.scratch()), context)
         found = found.with_columns(pl.Series(clicked, hits))
+    length = _free_name("candidates", frame)
+    keys["derive"] = keys.get("derive", {}) | {length: f"array_length({_quoted(shown)})"}
+    found = found.with_columns(pl.Series(length, np.bincount(origins)[origins]))
     return ExplodedSample(found, clicked, {"explode": explode, **keys}, item)
 
 

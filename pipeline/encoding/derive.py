@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from clickrank.pipeline.encoding import ids, lists, numbers, times
 from clickrank.pipeline.encoding.context import ParseContext
@@ -90,6 +90,8 @@ class Derivation(BaseModel):
     where: Expression | None = None
     as_sent: bool = False
     """Whether a row may bring a derived column itself, as it may at scoring."""
+    done: frozenset[str] = Field(default=frozenset(), exclude=True)
+    """Derived columns that the rows already have, and that are no longer among `columns`."""
 
     @classmethod
     def of(cls, derive: Mapping[str, str], where: str | None, uses: Mapping[str, Reading]) -> Self:
@@ -126,9 +128,24 @@ class Derivation(BaseModel):
     @property
     def computed(self) -> frozenset[str]:
         """The derived columns that are more than another name for a column."""
-        return frozenset(
+        return self.done.union(
             n for n, e in self.columns.items() if not e.compiled.expression.meta.is_column()
         )
+
+    def of_whole_lists(self, made: Collection[str]) -> list[str]:
+        """The derived columns that read a list, and nothing that is derived or among `made`."""
+        return [
+            name
+            for name, found in self.columns.items()
+            if {"texts", "numbers"} & {*found.reads.values()}
+            and found.reads.keys().isdisjoint([*made, *self.columns])
+            and not found.in_log
+        ]
+
+    def after(self, done: Collection[str]) -> Self:
+        """What is left to compute for rows that already have these derived columns."""
+        rest = {name: found for name, found in self.columns.items() if name not in done}
+        return self.model_copy(update={"columns": rest, "done": frozenset(done)})
 
     def may_be_sent(self, name: str) -> bool:
         """A column that replaces one of the log's cannot be told from it, so is always computed."""
@@ -148,7 +165,7 @@ class Derivation(BaseModel):
         """Adds the derived columns that `names` need."""
         derived, computed = self.needed(names)[0], self.computed
         for place, name in enumerate(derived):
-            context = replace(context, computed=computed & set(derived[:place]))
+            context = replace(context, computed=computed & {*self.done, *derived[:place]})
             sent = frame.get_column(name, default=None) if self.may_be_sent(name) else None
             if sent is None or (unsent := mixed.is_null(sent)).all():
                 frame = frame.with_columns(self.columns[name].compute(frame, context).alias(name))

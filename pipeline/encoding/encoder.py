@@ -110,7 +110,11 @@ class Encoder(BaseModel):
             columns=columns + features,
             extras=extras,
             derivation=derivation,
-            expansion=Expansion(explode=data.explode, time=data.time if timed else None),
+            expansion=Expansion(
+                explode=data.explode,
+                time=data.time if timed else None,
+                derived_time=timed and data.time in data.derive,
+            ),
             request=request,
             **rules,
         )
@@ -159,7 +163,7 @@ class Encoder(BaseModel):
         return list(dict.fromkeys(name for c in self.columns + self.extras for name in c.sources))
 
     @property
-    def _used(self) -> list[str]:
+    def used(self) -> list[str]:
         """The sources, and the columns that `where` reads."""
         where = self.derivation.where
         return self.sources + list(where.reads if where else ())
@@ -167,7 +171,7 @@ class Encoder(BaseModel):
     @property
     def underived(self) -> list[str]:
         """The logged, exploded and joined columns from which all of those can be had."""
-        return self.derivation.needed(self._used)[1]
+        return self.derivation.needed(self.used)[1]
 
     @property
     def inputs(self) -> list[str]:
@@ -184,7 +188,7 @@ class Encoder(BaseModel):
     @property
     def wanted(self) -> Wanted:
         """The raw columns to read. Ask `lacking` whether enough of the optional ones were found."""
-        derived, underived = self.derivation.needed(self._used)
+        derived, underived = self.derivation.needed(self.used)
         made, raw = self.expansion.needed(underived)
         sendable = [name for name in derived if self.derivation.may_be_sent(name)]
         sendable += [column.source for column in self.counted]
@@ -197,13 +201,25 @@ class Encoder(BaseModel):
         """Those of a log's absent columns without which its rows, or `names`, cannot be encoded."""
         expansion, absent = self.expansion, set(absent)
         if names is None:
-            names = self._used
+            names = self.used
             if expansion.as_sent:  # a row that is scored needs no time and no request
                 spare = [c for c in self.columns if c.kind == "time"] + self.extras
                 names = list(self.derivation.where.reads if self.derivation.where else ())
                 names += [n for c in self.columns if c not in spare for n in c.sources]
         unlogged = absent | set(() if expansion.as_sent else expansion.made)
         return expansion.lacking(self.derivation.lacking(names, unlogged), absent)
+
+    @property
+    def for_candidates(self) -> Self:
+        """The encoder for the rows that `encode_logged` gives.
+
+        What is derived from a request's lists alone is computed before exploding. Doing that for
+        each candidate would take time and memory by the square of a list's length.
+        """
+        if not self.expansion.explode:
+            return self
+        early = self.derivation.of_whole_lists(self.expansion.made)
+        return self.model_copy(update={"derivation": self.derivation.after(early)})
 
     def encode_logged(
         self,
@@ -214,13 +230,19 @@ class Encoder(BaseModel):
     ) -> Iterator[tuple[Expanded, pa.Table]]:
         """Explodes, joins and encodes logged rows, some at a time, and gives both forms of them.
 
-        Problems go into `context` by logged row. `also` names further columns to join.
+        Problems go into `context` by logged row. `also` names further columns to derive or join.
         """
-        for rows in self.expansion.apply(frame, [*self.underived, *also], context, explode):
+        names, later = [*self.used, *also], self.for_candidates
+        early = set(self.derivation.needed(names)[0]) & later.derivation.done
+        frame = self.derivation.apply(frame, early, context) if early else frame
+        for rows in self.expansion.apply(
+            frame, later.derivation.needed(names)[1], context, explode
+        ):
             if len(rows.frame):
-                table, problems = self.encode(rows.frame, context.hints)
+                table, problems = later.encode(rows.frame, context.hints)
                 for row in sorted(problems):
-                    context.problems.setdefault(int(rows.origins[row]), problems[row])
+                    reason = self.expansion.with_origin(problems[row])
+                    context.problems.setdefault(int(rows.origins[row]), reason)
                 yield rows, table
 
     def encode(

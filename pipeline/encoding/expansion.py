@@ -47,6 +47,7 @@ class Expansion(BaseModel):
     tables: list[SideTable] = []
     time: str | None = None
     """The column with the row's time, if a join, a counter or a history depends on it."""
+    derived_time: bool = False
     as_sent: bool = False
     """Whether a row may bring a joined or exploded column itself, and may lack its time."""
     folder: str = Field(default="", exclude=True)
@@ -91,16 +92,20 @@ class Expansion(BaseModel):
 
         Rows that are known to be candidates already are only joined, if `explode` is false.
         """
-        made = self.needed(names)[0]
+        made = self.needed(names := list(names))[0]
         tables = [table for table in self.tables if not set(made).isdisjoint(table.columns)]
-        if self.as_sent and self.time in frame.columns:
+        if self.as_sent and self.time in frame.columns and not self.derived_time:
             frame = _dated(frame, self.time or "")
         found = Candidates(np.arange(len(frame)), [])
         if explode := explode and bool(self.explode):
             found = candidates_of(frame, self.explode, context, self.as_sent)
+        frame = frame.drop(
+            {e.column for e in self.explode.values()} - {*names, *self.explode}, strict=False
+        )
         for first, stop in pairwise(self._cuts(frame, found.origins, tables)):
             origins, own = found.origins[first:stop], context.scratch()
             rows = frame[origins] if explode else frame[first:stop]
+            rows = rows if rows.width else pl.DataFrame(height=len(origins))
             rows, unmatched = rows.with_columns(cells[first:stop] for cells in found.columns), {}
             for table in tables:
                 rows, places = self._joined(rows, table, made, own)
@@ -109,11 +114,20 @@ class Expansion(BaseModel):
                 context.problems.setdefault(int(origins[row]), reason)
             yield Expanded(rows, origins, unmatched)
 
+    def with_origin(self, problem: str) -> str:
+        """Says so if a bad cell is a side table's, since the message names only the log's line."""
+        for table in self.tables:
+            if problem.startswith(tuple(f"{name}: " for name in table.columns)):
+                return f"{problem} (that column is joined by data.join.{table.place})"
+        return problem
+
     def _cuts(self, frame: pl.DataFrame, origins: np.ndarray, tables: list[SideTable]) -> list[int]:
         if not (self.explode or tables) or not len(origins):
             return [0, len(origins)]
-        a_row = frame.estimated_size() / len(frame) + sum(t.size / t.rows for t in tables)
-        starts = origins[:: max(int(EXPANDED_BYTES / max(a_row, 1)), 1)]
+        a_row = (
+            64 + frame.estimated_size() / max(len(frame), 1) + sum(t.size / t.rows for t in tables)
+        )
+        starts = origins[:: max(int(EXPANDED_BYTES / a_row), 1)]
         return [*np.unique(np.searchsorted(origins, starts)).tolist(), len(origins)]
 
     def _joined(

@@ -18,10 +18,10 @@ from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.encoding import ids
 from clickrank.pipeline.features import requests
+from clickrank.pipeline.features.histories import Listed
 from clickrank.pipeline.features.records import key_bounds, stable_order
 from clickrank.pipeline.features.requests import NONE_SPLIT, Beginnings
 from clickrank.pipeline.features.state import CountedState
-from clickrank.pipeline.features.trackers import Listed
 from clickrank.pipeline.features.tracking import Rows, Tracking
 
 ROWS_A_BATCH = 500_000

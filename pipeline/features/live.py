@@ -31,6 +31,7 @@ KEPT_FOR_ROLLBACK = 2 * DAY
 """Events stay in the store for this long after a bundle has counted them."""
 KEPT_DAYS = (1, 14)
 """A key leaves the store once it is forgotten, but within this range of days after its last event."""
+STALE = 2 * DAY
 NO_ID = 0
 NEVER = 2**62
 
@@ -49,7 +50,7 @@ class LiveState:
     """Reads and updates one bundle's counters and histories. Any number of threads may use it."""
 
     def __init__(self, base: CountedState, store: EventStore) -> None:
-        self._base, self.store, self._warned = base, store, False
+        self._base, self.store, self._warned = base, store, set[str]()
         self._tracking, self._until = base.described.tracking, base.described.until
         # Models that count alike share their keys, and that is how a new bundle finds them.
         digest = storage.digest([asdict(tracker) for tracker in self._tracking.trackers])
@@ -66,7 +67,6 @@ class LiveState:
             began = requests.beginnings(requests.extents(table, columns), tracking.refresh)
             asked_at = began.asked_at(table, columns)
         rows = Rows(table, tracking.refresh, asked_at)
-        self._warn_if_old(rows.times)
         queries = [rows.queries(tracker).pairs for tracker in tracking.trackers]
         keys = [np.unique(asked[:, KEY], return_inverse=True) for asked in queries]
         names = [n for place, (own, _) in enumerate(keys) for n in self._names(place, own)]
@@ -74,6 +74,7 @@ class LiveState:
             stored = self.store.read(names)
         except StoreDown:
             stored = [None] * len(names)
+        self._warn(rows.times, any(stored))
         answers, ends = [], np.cumsum([0, *(len(own) for own, _ in keys)])
         for place, (first, stop) in enumerate(pairwise(ends.tolist())):
             answers.append(self._read(place, queries[place], keys[place][1], stored[first:stop]))
@@ -83,14 +84,21 @@ class LiveState:
         hashes = np.zeros(len(table), int) if one_request else requests.hashes_of(table, columns)
         return tracking.with_ranks(counted, requests.ranks(hashes, tracking.to_rank(counted)))
 
-    def _warn_if_old(self, moments: np.ndarray) -> None:
-        horizon = self._base.described.since
-        if not self._warned and moments.min() < horizon:
-            self._warned = True
+    def _warn(self, moments: np.ndarray, has_events: bool) -> None:
+        """Says, once each, if rows are too early or too late for the state to know their time."""
+        since = self._base.described.since
+        if moments.min() < since and "early" not in self._warned:
+            self._warned.add("early")
             progress.say(
-                f"Warning: a row is from before {times.shown(horizon)}, and the bundle does not keep "
-                "the counters and histories of that time, so it sees too few events. "
-                "`clickrank predict` replays such a log."
+                f"Warning: a row is from before {times.shown(since)}. The bundle does not keep the "
+                "state of that time, so the row sees too few events. `clickrank predict` can replay "
+                "such a log."
+            )
+        if moments.max() > self._until + STALE and not has_events and "late" not in self._warned:
+            self._warned.add("late")
+            progress.say(
+                f"Warning: the counters and histories end at {times.shown(self._until)}, and decay "
+                "from there. Send later rows to /events or `observe` to keep them fresh."
             )
 
     def _read(

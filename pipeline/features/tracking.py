@@ -21,8 +21,10 @@ from clickrank.pipeline.encoding.columns import (
     outcome_column,
 )
 from clickrank.pipeline.encoding.hashing import GOLDEN
+from clickrank.pipeline.features.counters import ONE_A_ROW, CounterTracker
+from clickrank.pipeline.features.histories import HistoryTracker
 from clickrank.pipeline.features.records import Grouped, grouped, stable_order
-from clickrank.pipeline.features.trackers import ONE_A_ROW, CounterTracker, HistoryTracker, Tracker
+from clickrank.pipeline.features.trackers import Tracker
 from clickrank.pipeline.jit import jit
 from clickrank.pipeline.preprocessing.split import side_by_side
 
@@ -204,9 +206,9 @@ class Tracking(BaseModel):
     def _numbers(
         self, counter: CounterSettings, tracker: Any, seen: np.ndarray, overall: np.ndarray
     ) -> Iterator[tuple[str, np.ndarray]]:
-        """A rate is relative to that of all rows over the same time, so 0 means usual or unknown.
+        """Shares and rates are relative to all rows of the same time. A usual or unknown rate is 0.
 
-        That takes out the time of day, and any lasting change in the click rate.
+        That takes out the time of day, and any lasting change in traffic or in the click rate.
         """
         everyone: Any = self.trackers[-1]
         kinds, prior = {x.name: x.kind for x in self.labels}, np.float32(counter.smoothing)
@@ -217,6 +219,7 @@ class Tracking(BaseModel):
             chances = -1 if counter.expected else 0
             share = sums[chances].clip(0) / totals[chances].clip(TINY)
             yield counter.output("shown", life), sums[0]
+            yield counter.output("shown_share", life), np.log((sums[0] + 1) / (totals[0] + 1))
             for place, label in enumerate(counter.labels or (), 1):
                 expected = share * totals[place]
                 if kinds[label] == "binary":

@@ -66,12 +66,6 @@ def with_side_tables(encoder: Encoder, config: Config, log: RawFile | None) -> E
                 size=stored.size,
             )
         )
-    if (
-        any(table.as_of for table in tables)
-        and data.time not in owners
-        and data.time in data.derive
-    ):
-        raise UserError("data.join: as_of needs a data.time that is logged, and not derived.")
     return encoder.with_expansion(tables=tables, folder=folder)
 
 

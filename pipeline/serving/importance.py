@@ -72,7 +72,11 @@ class LabelledSample:
             for run, table in encoder.encode_logged(frame, context := encoder.context(hints)):
                 tables.append(usable_rows(table, run.from_any(context.problems)))
                 sources = scorer.encoder.sources
-                self.frames.append(derivation.apply(run.frame, sources, encoder.context(hints)))
+                self.frames.append(
+                    encoder.for_candidates.derivation.apply(
+                        run.frame, sources, encoder.context(hints)
+                    )
+                )
         if not sum(map(len, tables)):
             reason = min(context.problems.values(), default="data.where excludes them all")
             raise UserError(f"{files[0].uri} has no rows that can be read: {reason}.")

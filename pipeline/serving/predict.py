@@ -143,7 +143,7 @@ def predict(
             score = partial(_scored, Scorer(folder, bundle, threads=None if replayed else 1))
             job, piece_bytes = partial(_score_here, hold, score, sink), 1 << 62
             job = partial(_each_chunk, hold, None) if replayed else job
-        also = made + (events.underived if events else [])
+        also = made + (events.used if events else [])
         scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes, also)
         bad, absent = 0, None
         for file, results, outcome in scan.run(

@@ -58,7 +58,7 @@ def as_events(events: Encoder, encoded: Encoded) -> pa.Table:
             f"The log has labels, so it is replayed for the counters and histories. Those also need "
             f"the column {min(lacking)!r}."
         )
-    outcomes, problems = events.encode(
+    outcomes, problems = events.for_candidates.encode(
         (rows.frame if labelled else rows.frame.clear(1)), chunk.hints
     )
     counts = np.zeros(len(table), bool)
@@ -143,7 +143,7 @@ def sampled(
         return [as_events(events, encoded).select(columns) for encoded in chunks]
 
     wanted = with_labels(encoder.wanted, events)
-    scan = Scan(encoder, wanted, read, sys.maxsize - 1, also=events.underived)
+    scan = Scan(encoder, wanted, read, sys.maxsize - 1, also=events.used)
     with Cluster() as cluster:
         replay = Replay(state, cluster)
         for _, tables, _ in scan.run(files, cluster, "Reading"):

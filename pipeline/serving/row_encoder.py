@@ -22,6 +22,7 @@ _canonical = json.JSONEncoder(
 ).encode
 
 
+MOST_WITH_THEIR_LIST = 1000
 Admit = Callable[[int], None]
 """Is told how many rows a call has come to after exploding, and raises if that is too many."""
 
@@ -44,7 +45,11 @@ class RowEncoder:
         self._encoder, self._wanted = encoder, encoder.wanted
         self._known = {*known, *self._wanted.names}
         self._needed = {*encoder.candidate_inputs} - {encoder.expansion.time}
-        self._underived = encoder.underived
+        self._lists = lists = {found.column for found in encoder.expansion.explode.values()}
+        later, expressions = encoder.for_candidates, encoder.derivation.columns
+        used = later.derivation.done.intersection(encoder.derivation.needed(encoder.used)[0])
+        self._once = [name for name in used if expressions[name].reads.keys() <= lists]
+        self._lists_in_each_row = lists.intersection(later.underived)
         self._filled = self._wanted.optional - {column.source for column in encoder.counted}
 
     def _harmless(self, rows: Any, explode: bool = True) -> set[str]:
@@ -67,17 +72,35 @@ class RowEncoder:
         self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
     ) -> EncodedRows | None:
         """Gives one row for each candidate."""
-        explode = self._encoder.expansion.explode
-        # An expression may read the request's whole list, as for its length. The candidates are it.
-        lists = {
-            found.column: [candidate.get(name) for candidate in candidates]
-            for name, found in explode.items()
-            if found.column in self._underived and found.column != name
-        }
+        context = self._from_lists(context, candidates)
         harmless = self._harmless([context], explode=False) | set(self._encoder.request)
-        frame, hints = with_context(lists | {**context}, candidates, self._wanted, harmless)
+        frame, hints = with_context(context, candidates, self._wanted, harmless)
         encoded = self._encoded(frame, hints, None, as_candidates=True)
         return encoded and encoded._replace(one_request=True)
+
+    def _from_lists(
+        self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
+    ) -> Mapping[str, Any]:
+        """An expression may read a request's whole list, as for its length. The candidates are it."""
+        if not (self._once or self._lists_in_each_row):
+            return context
+        lists = {
+            found.column: context.get(found.column) or [row.get(name) for row in candidates]
+            for name, found in self._encoder.expansion.explode.items()
+            if found.column != name
+        }
+        if self._lists_in_each_row and len(candidates) > MOST_WITH_THEIR_LIST:
+            raise UserError(
+                f"This model reads the list of all candidates for each of them, so it ranks no more "
+                f"than {MOST_WITH_THEIR_LIST:,} at once."
+            )
+        frame = dicts.to_frame([lists], {name: (name,) for name in self._lists})
+        frame = self._encoder.derivation.apply(frame, self._once, own := self._encoder.context())
+        for reason in own.problems.values():
+            raise UserError(f"The candidates: {reason}.")
+        found = {name: mixed.to_values(frame[name])[0] for name in self._once}
+        found |= {name: lists[name] for name in self._lists_in_each_row & lists.keys()}
+        return found | {key: value for key, value in context.items() if key not in lists}
 
     def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
         """The rows that `data.where` keeps, and for each an id that a repeat of it will also have."""

@@ -122,6 +122,9 @@ def _counted(config, counter, own, everyone, tick, refresh):
             )
 
         shown = found[counter.output("shown", life)] = total(own, None)
+        found[counter.output("shown_share", life)] = math.log(
+            (shown + 1) / (total(everyone, None) + 1)
+        )
         share = total(own, counter.expected) / max(total(everyone, counter.expected), 1e-20)
         for label in counter.labels:
             observed, expected = total(own, label), share * total(everyone, label)
