@@ -5,6 +5,8 @@ import sys
 from benchmarks import (
     accuracy,
     commands,
+    counters,
+    counting,
     daily,
     data,
     labels,
@@ -24,6 +26,7 @@ ALL = {
         *(commands.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
         *(accuracy.frappe, accuracy.movielens, daily.replay),
         *(labels.census, labels.kuairand),
+        *(counters.news, counters.feed, counters.attention, counting.counting, counting.events),
     )
 }
 

@@ -63,7 +63,7 @@ def _preprocessed(rows, hot=False):
 
 
 def _by_polars():
-    """Runs on the rows that were prepared last, and checks that it gives the features that we do."""
+    """Runs on the rows that were prepared last, and checks that its features are ours."""
     prepared, target = WORK / "feed/prepared", WORK / "windows.parquet"
     manifest = json.loads((prepared / "_manifest.json").read_text())
     parts = [part["name"] for file in manifest["splits"]["train"] for part in file["parts"]]

@@ -15,7 +15,8 @@ class Attention(nn.Module):
     """Weighs each id of a history by how it bears on the candidate, and by its place in the list.
 
     It gives a correction to the history's mean, which starts at zero. So training begins from mean
-    pooling, and the weights need not sum to 1: as in DIN, their size says how strong the interest is.
+    pooling, and the weights need not sum to 1: as in DIN, their size says how strong
+    the interest is.
     """
 
     def __init__(self, dim: int) -> None:

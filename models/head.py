@@ -97,7 +97,7 @@ class Inputs:
 
     @property
     def numbers(self) -> Tensor:
-        """[batch, numbers]: the scaled numbers, a flag for each that can be missing, any vectors."""
+        """[batch, numbers]: the scaled numbers, their missing flags, and then any vectors."""
         return self.dense[NUMBERS]
 
     def joined(self) -> Tensor:

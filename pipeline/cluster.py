@@ -116,8 +116,8 @@ class Cluster:
     ) -> Iterator[Any]:
         """Runs one round of a shuffle, and yields each task's handles once it has finished.
 
-        Only one task for each core is submitted at a time. Ray fetches the arguments of all the tasks
-        that are waiting, and where those have spilled to disk they would push each other out again.
+        Only one task for each core is submitted at a time. Ray fetches the arguments of all the
+        waiting tasks, and where those have spilled to disk they would push each other out again.
         """
         handles = (self.submit(function, *args, results=results) for args in calls)
         for started in running_ahead(handles, self._cpus - 1):

@@ -20,7 +20,8 @@ MARKER = "_clickrank.json"
 FIRST_SIGNS = ("lease.json", "prepared/_journal.json", "_journal.json")
 """Format 1 wrote no marker, so its outputs and prepared folders are recognised by these files."""
 BUNDLE_VERSION = r"\d{14}[0-9a-f]{8}"
-BUNDLE_FILE = rf"(head\.onnx|(ids|state)\.bin|tables\.safetensors|_tables/[0-9a-f]{{32}}\.arrow){VOLUME_ENDING}"
+BUNDLE_FILE = r"(head\.onnx|(ids|state)\.bin|tables\.safetensors|_tables/[0-9a-f]{32}\.arrow)"
+BUNDLE_FILE += VOLUME_ENDING
 BUNDLE_FILES = rf"bundle\.json|{BUNDLE_VERSION}/{BUNDLE_FILE}"
 
 RENEW_EVERY_SECONDS = 60

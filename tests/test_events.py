@@ -1,4 +1,4 @@
-"""Models with counters and histories: training, the daily loop, replays, and serving with Valkey."""
+"""Models with counters and histories: training, the daily loop, replays, serving and Valkey."""
 
 import shutil
 import time

@@ -141,12 +141,13 @@ def _candidate(
     config, start_from = _settings(config, day, releases, previous, folder)
     prepared, targets = prepared_folder(config), Targets.of(config.data)
     current = Scorer.load(releases.uri(previous.folder, BUNDLE)) if previous else None
+    if current:
+        # A side table that cannot be read is not the day's fault, so it ends the command.
+        encoder = with_side_tables(Encoder.for_training(config, current.encoder), config, None)
+    else:
+        config, encoder = first_encoder(config, day.files)
     with _rejecting_bad_data(unless_first=previous is None):
-        if current:
-            encoder = Encoder.for_training(config, current.encoder)
-            encoder = settle(with_side_tables(encoder, config, day.files[0]), day.files)
-        else:
-            config, encoder = first_encoder(config, day.files)
+        encoder = settle(encoder, day.files) if current else encoder
         files = list(prepare_files(config, encoder, day.files, cluster).values())
         check_found(files, day.name)
         report_unmatched(config, encoder, files, day.name)

@@ -27,7 +27,7 @@ def find_item(roles: dict[str, Role], user: str, named: str | None) -> str | Non
 
 
 def draft_tracked(found: Draft, user: str, item: str, moments: np.ndarray) -> bool:
-    """Chooses the times by how long the log is and how finely it is stamped, if it is long enough."""
+    """Fits the times to the log's length and precision. Returns False if it is too short."""
     step = np.gcd.reduce(moments - moments.min())
     refresh = next((time for time in REFRESHES if microseconds(time) >= step), REFRESHES[-1])
     lives = [t for t in HALF_LIVES if microseconds(refresh) <= microseconds(t) <= np.ptp(moments)]

@@ -67,7 +67,7 @@ class Encoder(BaseModel):
     derivation: Derivation = Field(default=Derivation(), exclude_if=lambda v: v == Derivation())
     expansion: Expansion = Field(default=Expansion(), exclude_if=lambda v: v == Expansion())
     counted: list[Column] = Field(default=[], exclude_if=lambda value: not value)
-    """At scoring, the counters and histories that a caller may send. They are null where it has not."""
+    """At scoring, the counters and histories that a caller may send in place of ours."""
     request: list[str] = Field(default=[], exclude_if=lambda value: not value)
     """With counters or histories, the columns that identify a request, whose rows see the same
     events. A model keeps those that it began with, whatever it is evaluated by later."""

@@ -45,7 +45,7 @@ def parse(cells: pl.Series, context: ParseContext, calendar: bool) -> np.ndarray
 
 
 def parse_row_times(cells: pl.Series, context: ParseContext, optional: bool) -> np.ndarray:
-    """Parses `data.time`. If it is `optional`, as at scoring, a row with no time has the present."""
+    """Parses `data.time`. If it is `optional`, as at scoring, a missing one is the present."""
     if not optional:
         return parse(cells, context, calendar=False)
     times = coalesced([_parse(typed, context, False) for typed in context.scalars(cells)])

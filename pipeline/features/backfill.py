@@ -217,7 +217,7 @@ def _rank(*batches: tuple[np.ndarray, ...]) -> list[Any]:
 def _finish(
     finish: Callable[[Any, Answered], Any], plan: _Plan, batch: Any, asked: Any, *pieces: Any
 ) -> Any:
-    """`pieces` are the answers of each range of keys, and then any ranks of each range of requests."""
+    """`pieces` are the answers by range of keys, and then any ranks by range of requests."""
     count = len(plan.cuts) + 1
     answered = _answered(plan, asked, pieces[:count])
     if pieces[count:]:

@@ -86,8 +86,8 @@ def count(
 ) -> str:
     """Counts the parts' rows, unless that is already done, and returns the pass's subfolder.
 
-    It goes on from the state of the pass `base`, if there is one. `settled` are the rows whose ticks
-    the new state need not keep apart, which are those that are trained on.
+    It goes on from the state of the pass `base`, if there is one. `settled` are the rows whose
+    ticks the new state need not keep apart, which are those that are trained on.
     """
     rules = [segment.rule.model_dump(include={"by", "low", "high"}) for segment in settled]
     inputs = [[part.name for part in s.parts] for s in (Segment(parts=parts), *settled)]

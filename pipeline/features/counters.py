@@ -31,7 +31,7 @@ ONE_A_ROW = ""
 class CounterTracker(Tracker):
     """Exponentially decayed sums. A record has a float64 for each half-life and summed column.
 
-    In a timeline, `FIRST` is when the key was first seen, or first seen again after being forgotten.
+    In a timeline, `FIRST` is when the key was first seen since it was last forgotten.
     """
 
     half_lives: tuple[int, ...]

@@ -1,7 +1,7 @@
 """Counters and histories at serving time: a bundle's state, and the events that have come since.
 
-The two are kept apart and merged on reading. A new bundle therefore takes over the time that its log
-covers, while later events stay, and no event counts twice.
+The two are kept apart and merged on reading. A new bundle therefore takes over the time that its
+log covers, while later events stay, and no event counts twice.
 """
 
 from collections import defaultdict
@@ -30,7 +30,7 @@ RECORDS_BETWEEN_FOLDS = 32
 KEPT_FOR_ROLLBACK = 2 * DAY
 """Events stay in the store for this long after a bundle has counted them."""
 KEPT_DAYS = (1, 14)
-"""A key leaves the store once it is forgotten, but within this range of days after its last event."""
+"""A key leaves the store once it is forgotten, but within these days of its last event."""
 STALE = 2 * DAY
 NO_ID = 0
 NEVER = 2**62
@@ -91,8 +91,8 @@ class LiveState:
             self._warned.add("early")
             progress.say(
                 f"Warning: a row is from before {times.shown(since)}. The bundle does not keep the "
-                "state of that time, so the row sees too few events. `clickrank predict` can replay "
-                "such a log."
+                "state of that time, so the row sees too few events. `clickrank predict` can "
+                "replay such a log."
             )
         if moments.max() > self._until + STALE and not has_events and "late" not in self._warned:
             self._warned.add("late")
@@ -104,7 +104,7 @@ class LiveState:
     def _read(
         self, place: int, queries: np.ndarray, key_of: np.ndarray, stored: list[bytes | None]
     ) -> Any:
-        """`stored` has each distinct key's live records, and `key_of` says which is each query's."""
+        """`stored` has each distinct key's live records, and `key_of` each query's key."""
         tracker, base = self._tracking.trackers[place], self._base.timelines[place]
         if not any(stored):
             return tracker.read(base, queries)
@@ -128,7 +128,7 @@ class LiveState:
         return tracker.read(tracker.timeline(events), np.column_stack([numbers, queries[:, TICK]]))
 
     def observe(self, table: pa.Table, ids: np.ndarray) -> Observed:
-        """Counts encoded rows. One whose id an earlier call had is a repeat, unless that is `NO_ID`."""
+        """Counts encoded rows. An id from an earlier call marks a repeat, but `NO_ID` never does."""
         rows = Rows(table, self._tracking.refresh)
         counts = new = rows.times > self._until
         while counts.any():

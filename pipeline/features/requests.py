@@ -1,7 +1,7 @@
 """What a row takes from the other rows of its request: when it began, and its rank among them.
 
 A request is ranked once, but a log may give each of its rows the time at which it scrolled into
-view. Those times can fall in different ticks, and a later row would then see an earlier one's label.
+view. Those times can fall in different ticks, and a later row would see an earlier one's label.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def beginnings(records: np.ndarray, refresh: int) -> Beginnings:
 def ranks(requests: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For [number, row] of float32, the share of the row's request that has a lower value.
 
-    An equal value counts as half, so a row on its own has 0.5. A missing value is the lowest of all,
+    An equal value counts as half, so a row on its own has 0.5. A missing value is the lowest,
     as the age of a new key is. A row with no request has no rank.
     """
     places = np.unique(requests, return_inverse=True)[1]

@@ -16,7 +16,7 @@ class StateIndex(BaseModel):
     """Describes `state.bin`, which holds each tracker's timeline after the one before.
 
     From the tick `horizon` on, the timelines have every tick's state, so a held-out row is scored
-    with just what it had in evaluation. Of the time before, they have only the state at the horizon.
+    with just what it had in evaluation. Of the time before, they have only the last state.
     """
 
     tracking: Tracking

@@ -22,8 +22,8 @@ from clickrank.pipeline.features.records import (
 
 DAY = 86_400 * 10**6
 PERIOD = DAY // 4
-"""A busy key's live events are summed over periods of this length. A state's horizon is at the start
-of one, so that a bundle can be read up to where any such sum begins."""
+"""A busy key's live events are summed over periods of this length. A state's horizon is at the
+start of one, so that a bundle can be read up to where any such sum begins."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Tracker(ABC):
         """Records of the rows that `counts` marks, sorted. `cells` groups rows by key and tick."""
 
     def widened(self, events: np.ndarray) -> np.ndarray:
-        """Gives records from `events` the full `width`. They are narrower to shuffle fewer bytes."""
+        """Gives records from `events` the full `width`. A narrow one is quicker to shuffle."""
         return events
 
     @abstractmethod

@@ -49,7 +49,7 @@ class EarlierRun(NamedTuple):
     encoder: Encoder
     manifest: Manifest | None
     same_snapshot: bool = False
-    """Whether to keep the recorded rows of a Delta, Iceberg or side table that has changed since."""
+    """Whether to keep the recorded rows of a Delta, Iceberg or side table that has changed."""
     same_training_files: bool = False
     """Whether to stay with the recorded training files, whatever `data.train` now holds."""
     scores_training_files: bool = True

@@ -140,7 +140,7 @@ def _read(
 
 
 def unmatched_shares(encoder: Encoder, files: list[PreparedFile]) -> dict[int, float]:
-    """For each side table, by its place in `data.join`, the share of rows that it has no row for."""
+    """For each side table, by its place in `data.join`, the share of rows that it lacks."""
     rows = max(sum(file.rows for file in files), 1)
     return {
         table.place: sum(file.unmatched.get(table.place, 0) for file in files) / rows
@@ -159,8 +159,8 @@ def check_matched(config: Config, encoder: Encoder, files: list[PreparedFile]) -
     for place, share in unmatched_shares(encoder, files).items():
         if share == 1:
             join = config.data.join[place]
-            early = f", or every {join.as_of} is later than the log" if join.as_of else ""
+            other = f"each {join.as_of} is after the log" if join.as_of else "it is the wrong key"
             raise UserError(
                 f"data.join.{place}: {join.table[0]} matches none of the training rows. Either "
-                f"{' and '.join(join.key)} is not written alike in both{early or ', or is the wrong key'}."
+                f"{' and '.join(join.key)} is not written alike in both, or {other}."
             )

@@ -198,7 +198,7 @@ def _kept(cells: pl.Series, hints: Hints) -> pl.Series:
 
 
 def _waiting(events: Encoder | None, keep: list[str], encoded: Encoded) -> Waiting:
-    """All that is needed to score some rows and write them, without the chunk that they are from."""
+    """All that is needed to score some rows and write them, without the rest of their chunk."""
     chunk, rows, table, bad = encoded
     kept = [_kept(rows.frame[name], chunk.hints) for name in keep]
     if chunk.problems:  # a malformed record has no cells to keep

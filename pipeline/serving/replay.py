@@ -55,8 +55,8 @@ def as_events(events: Encoder, encoded: Encoded) -> pa.Table:
     labelled = not events.lacking(chunk.unfound, [events.columns[0].source])
     if labelled and lacking and not chunk.hints.records:
         raise UserError(
-            f"The log has labels, so it is replayed for the counters and histories. Those also need "
-            f"the column {min(lacking)!r}."
+            f"The log has labels, so it is replayed for the counters and histories. Those also "
+            f"need the column {min(lacking)!r}."
         )
     outcomes, problems = events.for_candidates.encode(
         (rows.frame if labelled else rows.frame.clear(1)), chunk.hints
@@ -118,8 +118,9 @@ class Replay:
             progress.say("The log has no labels, so counters and histories are the bundle's alone")
         if self._early:
             progress.say(
-                f"{self._early:,} rows are from before {times.shown(described.since)}. The bundle does "
-                "not keep the state of that time, so they see only this log's earlier rows."
+                f"{self._early:,} rows are from before {times.shown(described.since)}. The "
+                "bundle does not keep the state of that time, so they see only this log's earlier "
+                "rows."
             )
         given = (described.tracking, self._batches, _load, self._rows, self._cluster, self._state)
         for finished in Backfill(*given, replayed=True).results(partial(_each, finish), "Scoring"):
@@ -134,7 +135,7 @@ def sampled(
     written: FileFormat,
     sample: pa.Table,
 ) -> pa.Table:
-    """Gives encoded rows that were drawn from a log their features, by replaying all of that log."""
+    """Gives a sample of a log its counters and histories, by replaying all of that log."""
     encoder, events = (e.model_copy(update={"written": written}) for e in (encoder, events))
     tracking = state.described.tracking
     columns, asked = [*tracking.columns, *MARKS], _query_hashes(sample, tracking.query_columns)

@@ -53,7 +53,7 @@ class RowEncoder:
         self._filled = self._wanted.optional - {column.source for column in encoder.counted}
 
     def _harmless(self, rows: Any, explode: bool = True) -> set[str]:
-        """The keys that dicts may have or lack. The first shows if they are requests or candidates."""
+        """The keys that dicts may have or lack. The first shows whether they are requests."""
         expansion, needed = self._encoder.expansion, self._needed
         if isinstance(rows, Sequence) and rows and isinstance(first := rows[0], Mapping):
             lists = expansion.explode.items() if explode else ()
@@ -81,7 +81,7 @@ class RowEncoder:
     def _from_lists(
         self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
     ) -> Mapping[str, Any]:
-        """An expression may read a request's whole list, as for its length. The candidates are it."""
+        """Adds what is derived from the request's lists, which the candidates stand for."""
         if not (self._once or self._lists_in_each_row):
             return context
         lists = {
@@ -91,8 +91,8 @@ class RowEncoder:
         }
         if self._lists_in_each_row and len(candidates) > MOST_WITH_THEIR_LIST:
             raise UserError(
-                f"This model reads the list of all candidates for each of them, so it ranks no more "
-                f"than {MOST_WITH_THEIR_LIST:,} at once."
+                f"This model reads the list of all candidates for each of them, so it ranks no "
+                f"more than {MOST_WITH_THEIR_LIST:,} at once."
             )
         frame = dicts.to_frame([lists], {name: (name,) for name in self._lists})
         frame = self._encoder.derivation.apply(frame, self._once, own := self._encoder.context())
@@ -103,7 +103,7 @@ class RowEncoder:
         return found | {key: value for key, value in context.items() if key not in lists}
 
     def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
-        """The rows that `data.where` keeps, and for each an id that a repeat of it will also have."""
+        """The rows that `data.where` keeps, each with an id that its repeats will share."""
         frame, hints = as_frame(rows, self._wanted, self._harmless(rows))
         sent, main = as_dicts(rows), self._encoder.columns[0].source
         # A derived label would read a column that was left out as "no", and the rate would sink.

@@ -55,8 +55,8 @@ def build_layout(config: Config, fitted: Fitted, rows: int) -> Layout:
             name=field.name,
             table=names.index(field.table),
             embedded=field.name in embedded and needs.vectors > 0,
-            # An id's linear weight says how good a candidate it is. A history may share it only in a
-            # model that would otherwise not see the history at all.
+            # An id's linear weight says how good a candidate it is. A history shares it only in
+            # a model that would otherwise not see the history at all.
             linear=needs.linear
             and _listed(field.name, settings.linear_features)
             and not (field.name in histories and needs.vectors),
