@@ -21,8 +21,11 @@ from clickrank.models.links import sigmoid
 from clickrank.pipeline.daily import loop
 from clickrank.pipeline.daily.releases import Releases
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.features.event_stores import MemoryStore
+from clickrank.pipeline.serving.bundle import find_bundle
 from clickrank.pipeline.serving.follower import Follower
 from clickrank.pipeline.serving.http import create_app
+from clickrank.pipeline.serving.scorer import Scorer
 from clickrank.pipeline.training.export import export
 from tests.support import services
 from tests.support.bundles import serving
@@ -233,7 +236,10 @@ def test_ranking_200_ids_is_one_command_to_valkey(site, valkey):
 def test_while_valkey_is_down_scoring_goes_on_from_the_bundle_and_says_so(
     site, model, valkey, tmp_path
 ):
-    events, row = clicks_on(5000, DAY_3), {"user": "u1", "item": 5000, "time": DAY_3 + 900}
+    events, row = (
+        clicks_on(5000, DAY_3),
+        {"user": "u1", "item": 5000, "time": DAY_3 + 900, "request": 0},
+    )
     alone = pytest.approx(model.predict([row])[0], abs=1e-6)
     with serving(site / "bundle", tmp_path / "log", "--state", valkey.url) as client:
 
@@ -312,7 +318,7 @@ def test_events_are_taken_all_or_none_and_need_a_label(model):
 
 
 def test_a_row_with_no_time_is_scored_and_counted_as_of_now(model):
-    row = {"user": "u1", "item": 5000}
+    row = {"user": "u1", "item": 5000, "request": None}
     before = model.predict([row])[0]
     model.observe(clicks_on(5000, time.time() - 1200))
     assert model.predict([row])[0] > before + 0.1
@@ -326,7 +332,7 @@ def test_a_row_with_no_time_is_scored_and_counted_as_of_now(model):
 
 
 def test_a_counted_column_that_is_sent_is_used_as_sent(model):
-    row = {"user": "u1", "item": 5000, "time": DAY_3}
+    row = {"user": "u1", "item": 5000, "time": DAY_3, "request": None}
     history, rate = "item:history:user:clicked", "item:clicked_rate:1d"
     sent = [{}, {rate: None, history: None}, {rate: 1.5}, {history: []}, {history: [140, 141]}]
     plain, unsent, *others = found = model.predict([row | columns for columns in sent])
@@ -448,3 +454,38 @@ def test_rows_that_the_state_cannot_know_are_warned_of_once(model, capfd):
         score_of(model, 1, seconds)
     said = " ".join(capfd.readouterr().err.split())
     assert (said.count("sees too few events"), said.count("keep them fresh")) == (1, 1)
+
+
+def test_a_replay_refuses_a_label_that_it_cannot_read(site, tmp_path):
+    spelt = pl.col("clicked").replace_strict({0: "0", 1: "si"})
+    LATER.with_columns(spelt).write_csv(log := tmp_path / "log.csv")
+    said = refusal("predict", site / "bundle", log, "--to", tmp_path / "scores.csv")
+    assert "clicked: 'si' is not a binary label" in said
+
+
+def test_a_model_with_ranks_refuses_a_row_with_no_request(model):
+    with pytest.raises(UserError, match="has no 'request'"):
+        model.predict([{"user": "u1", "item": 1}])
+
+
+def test_events_need_what_is_counted_and_another_label_has_a_state_of_its_own(tmp_path):
+    log = feed(600).with_columns(liked=1 - pl.col("clicked"), chance=0.25, device=pl.lit("web"))
+    ahead = log[:1].with_columns(time=pl.lit(int(time.time()) + 72_000, pl.Int64))
+    pl.concat([log, ahead]).write_parquet(tmp_path / "log.parquet")
+    features, store = {"counters": [{"by": "item", "expected": "chance"}]}, MemoryStore()
+    models = []
+    for label in ("clicked", "liked"):
+        changes = {"data__label": label, "data__where": "device <> 'bot'", "model__name": "lr"}
+        train(feed_config(str(tmp_path / "log.parquet"), tmp_path / label, features, **changes))
+        export(str(tmp_path / label), bundle := str(tmp_path / f"{label}-bundle"))
+        models.append(Scorer(*find_bundle(bundle), store=store))
+    event = {"time": DAY_3, "item": 5000, "clicked": 1, "chance": 0.25, "device": "web"}
+    for name in ("chance", "device"):
+        with pytest.raises(UserError, match=f"has no '{name}'"):
+            models[0].observe([{key: value for key, value in event.items() if key != name}])
+    with pytest.raises(UserError, match="is not from 0 to 1"):
+        models[0].observe([event | {"chance": "inf"}])
+    before = [score_of(model, 5000, DAY_3 + 900) for model in models]
+    assert models[0].observe([event] * 9).counted == 9  # in spite of the row that is dated ahead
+    after = [score_of(model, 5000, DAY_3 + 900) for model in models]
+    assert (after[0] != before[0], after[1]) == (True, before[1])

@@ -313,3 +313,24 @@ def test_a_list_of_thousands_is_not_copied_for_each_of_its_candidates(trained):
 def test_a_bad_cell_of_a_side_table_is_said_to_be_one(tmp_path):
     with pytest.raises(UserError, match=r"'ten' is not a number .*joined by data\.join\.0"):
         prices(tmp_path, "item,price\n1,ten\n")
+
+
+@pytest.mark.parametrize(
+    ("explode", "sparse", "message"),
+    [
+        ({"item": "shown", "clicked": "flags"}, ["item"], "already has a column 'item'"),
+        ({"one": "shown", "clicked": "flags"}, ["one", "flags"], "is the list of a label"),
+    ],
+)
+def test_an_explosion_that_would_mislead_is_refused(explode, sparse, message, tmp_path):
+    files = {"log.csv": 'item,shown,flags\n7,"[4,5]","[0,1]"\n'}
+    with pytest.raises(UserError, match=message):
+        prepared(tmp_path, files, {"sparse": sparse}, ["label"], explode=explode)
+
+
+def test_a_null_list_has_no_candidates_at_scoring_either(trained):
+    _, model = trained
+    rows = [{"user": 1, "shown": None}, {"user": 1, "shown": [1, 2]}]
+    assert [len(model.predict(given)) for given in (rows, pl.DataFrame(rows))] == [2, 2]
+    ranking = model.rank({"user": 1, "shown": np.array([1, 2])}, [{"item": 1}, {"item": 2}])
+    np.testing.assert_allclose([p for _, p in sorted(ranking)], model.predict(rows), atol=1e-6)

@@ -50,8 +50,8 @@ class CounterSettings(Settings):
     labels: Names | None = None
     """The labels to count. By default all are counted."""
     expected: str | None = None
-    """A column that says how likely each row was to be clicked, whatever its key, such as one over
-    the length of its request. Rates are then measured against its sum and not against impressions.
+    """A column that says, from 0 to 1, how likely each row was to be clicked whatever its key, such
+    as one over the length of its request. Rates are then measured against its sum.
     """
     smoothing: PositiveFloat = 2.0
     """How strongly a rate is pulled towards the overall one: as many clicks as this are added to

@@ -22,6 +22,7 @@ class Column(BaseModel):
     kind: Literal[
         "label",
         "amount",
+        "chance",
         "weight",
         "time",
         "position",
@@ -143,8 +144,9 @@ def event_columns(features: FeatureSettings, labels: list[Label]) -> list[Column
     """The columns that make a row an event for the counters and histories, apart from its time."""
     built = [history for history in features.histories if history.by]
     names = [labels[0].name, *(history.when for history in built)]
-    names += [name for c in features.counters for name in (*(c.labels or ()), c.expected)]
+    names += [name for counter in features.counters for name in counter.labels or ()]
     columns = [outcome_column(name, labels) for name in names if name]
+    columns += [Column(kind="chance", source=c.expected) for c in features.counters if c.expected]
     columns += key_columns(features, [*features.keys, *(history.of for history in built)])
     return list(dict.fromkeys(columns))
 

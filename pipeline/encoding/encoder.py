@@ -24,7 +24,7 @@ from clickrank.pipeline.encoding.columns import (
 )
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.derive import Derivation, Expression
-from clickrank.pipeline.encoding.expansion import Expanded, Expansion
+from clickrank.pipeline.encoding.expansion import Expanded, Expansion, dated
 from clickrank.pipeline.encoding.notation import Notation
 from clickrank.pipeline.encoding.sql_types import Reading
 from clickrank.pipeline.errors import UserError
@@ -103,7 +103,11 @@ class Encoder(BaseModel):
         for name, earlier in like.derivation.columns.items() if like else ():
             if name in derivation.columns:
                 derivation.columns[name].in_log = earlier.in_log
-        _refuse_leaks(derivation, features, data.label_names, data.position)
+        # A label's list gives the label away as surely as the label itself.
+        outcomes = [found.column for n, found in data.explode.items() if n in data.label_names]
+        for name in set(outcomes) & {name for column in features for name in column.sources}:
+            raise UserError(f"features: {name!r} is the list of a label, which scoring lacks.")
+        _refuse_leaks(derivation, features, data.label_names + outcomes, data.position)
         rules = like.model_dump(include={"hash", "notations", "synonyms"}) if like else {}
         return cls(
             written=data.file_format,
@@ -182,7 +186,7 @@ class Encoder(BaseModel):
     def candidate_inputs(self) -> list[str]:
         """The inputs of a row that is one candidate, without its request's id and lists."""
         own = self.model_copy(update={"extras": []}).with_expansion(explode={})
-        lists = {found.column for found in self.expansion.explode.values()}
+        lists = self.expansion.lists
         return [name for name in own.inputs if name not in lists - set(self.expansion.explode)]
 
     @property
@@ -196,6 +200,20 @@ class Encoder(BaseModel):
         labels = (column.source for column in self.columns if column.is_label)
         label = next((name for name in self.derivation.needed(labels)[1] if name in raw), None)
         return Wanted(names, frozenset(names) - self.lacking(raw), label)
+
+    @property
+    def outcomes(self) -> list[str]:
+        """The columns without which an event would be counted wrongly, and not just passed over."""
+        keys = ("id", "time")
+        needed = [c.source for c in self.columns if c.kind not in keys and not c.place]
+        return needed + list(self.derivation.where.reads if self.derivation.where else ())
+
+    @property
+    def meaning(self) -> list[Any]:
+        """What the encoded columns stand for, without how the log happens to be written."""
+        derivation, derived = self.derivation, self.derivation.needed(self.used)[0]
+        expressions = {name: derivation.columns[name].sql for name in derived}
+        return [self.columns, expressions, derivation.where and derivation.where.sql]
 
     def lacking(self, absent: Iterable[str], names: Iterable[str] | None = None) -> set[str]:
         """Those of a log's absent columns without which its rows, or `names`, cannot be encoded."""
@@ -226,7 +244,7 @@ class Encoder(BaseModel):
         frame: pl.DataFrame,
         context: ParseContext,
         also: Iterable[str] = (),
-        explode: bool = True,
+        listless: np.ndarray | bool = False,
     ) -> Iterator[tuple[Expanded, pa.Table]]:
         """Explodes, joins and encodes logged rows, some at a time, and gives both forms of them.
 
@@ -234,9 +252,18 @@ class Encoder(BaseModel):
         """
         names, later = [*self.used, *also], self.for_candidates
         early = set(self.derivation.needed(names)[0]) & later.derivation.done
-        frame = self.derivation.apply(frame, early, context) if early else frame
+        lists = (frame[name] for name in self.expansion.lists)
+        unlisted = np.all(list(map(mixed.is_null, lists)), axis=0) if early else np.empty(0, bool)
+        for name in early:
+            sent = frame.get_column(name, default=None) if self.derivation.as_sent else None
+            cells = self.derivation.apply(frame, [name], context)[name]
+            # A candidate that comes without its request's list has no such value, rather than 0.
+            if self.derivation.columns[name].reads.keys() & self.expansion.lists:
+                unknown = pl.Series(unlisted)
+                cells = cells.gather(pl.int_range(len(frame), eager=True).set(unknown, None))
+            frame = frame.with_columns(mixed.coalesce(sent, cells))
         for rows in self.expansion.apply(
-            frame, later.derivation.needed(names)[1], context, explode
+            frame, later.derivation.needed(names)[1], context, listless
         ):
             if len(rows.frame):
                 table, problems = later.encode(rows.frame, context.hints)
@@ -283,6 +310,9 @@ class Encoder(BaseModel):
             self.derivation.apply(frame, self.sources, context),
             self.derivation.computed,
         )
+        time = self.expansion.time
+        if time and self.expansion.as_sent and self.expansion.derived_time and time in frame:
+            frame = dated(frame, time)
         logged = self._parsed([c for c in columns if c.source not in computed], frame, context)
         rest = [column for column in columns if column.source in computed]
         return logged | self._parsed(rest, frame, context.literal())
@@ -350,6 +380,8 @@ def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarr
     if column.kind == "position":  # logs write -1 for unknown, which must not pass for the first
         (positions,) = numbers.parse_many([cells], context)
         return np.where(positions < 0, np.nan, positions)
+    if column.kind == "chance":
+        return numbers.parse_chances(cells, context)
     if column.kind == "weight":
         return numbers.parse_weights(cells, context)
     if column.kind == "text":

@@ -66,6 +66,11 @@ class Expansion(BaseModel):
             made |= dict.fromkeys(table.columns, table.key + timed)
         return made
 
+    @property
+    def lists(self) -> set[str]:
+        """The columns that are exploded."""
+        return {found.column for found in self.explode.values()}
+
     def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
         """Returns the columns of this step that `names` depend on, and the log's own."""
         raw = dict.fromkeys([*names, *self.explode])
@@ -86,22 +91,24 @@ class Expansion(BaseModel):
         return (needed & set(absent)) - {self.time if self.as_sent else None}
 
     def apply(
-        self, frame: pl.DataFrame, names: Iterable[str], context: ParseContext, explode: bool = True
+        self,
+        frame: pl.DataFrame,
+        names: Iterable[str],
+        context: ParseContext,
+        listless: np.ndarray | bool = False,
     ) -> Iterator[Expanded]:
         """Yields the rows in runs of whole requests. `context` gets problems by logged row.
 
-        Rows that are known to be candidates already are only joined, if `explode` is false.
+        The rows that `listless` marks are known to be candidates already, and are only joined.
         """
         made = self.needed(names := list(names))[0]
         tables = [table for table in self.tables if not set(made).isdisjoint(table.columns)]
         if self.as_sent and self.time in frame.columns and not self.derived_time:
-            frame = _dated(frame, self.time or "")
+            frame = dated(frame, self.time or "")
         found = Candidates(np.arange(len(frame)), [])
-        if explode := explode and bool(self.explode):
-            found = candidates_of(frame, self.explode, context, self.as_sent)
-        frame = frame.drop(
-            {e.column for e in self.explode.values()} - {*names, *self.explode}, strict=False
-        )
+        if explode := bool(self.explode) and not np.all(listless):
+            found = candidates_of(frame, self.explode, context, self.as_sent, listless)
+        frame = frame.drop(self.lists - {*names, *self.explode}, strict=False)
         for first, stop in pairwise(self._cuts(frame, found.origins, tables)):
             origins, own = found.origins[first:stop], context.scratch()
             rows = frame[origins] if explode else frame[first:stop]
@@ -147,7 +154,7 @@ class Expansion(BaseModel):
         return rows.with_columns(columns), places
 
 
-def _dated(frame: pl.DataFrame, time: str) -> pl.DataFrame:
+def dated(frame: pl.DataFrame, time: str) -> pl.DataFrame:
     """Gives the present time to rows that have none, so that its hour is a feature too."""
     if not mixed.is_null(frame[time]).any():
         return frame

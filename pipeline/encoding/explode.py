@@ -23,21 +23,24 @@ class Candidates(NamedTuple):
 
 
 def candidates_of(
-    frame: pl.DataFrame, explode: Mapping[str, ExplodedList], context: ParseContext, as_sent: bool
+    frame: pl.DataFrame,
+    explode: Mapping[str, ExplodedList],
+    context: ParseContext,
+    as_sent: bool,
+    listless: np.ndarray | bool = False,
 ) -> Candidates:
     """A request with an empty list has no candidates. A bad one has one, so as to keep its place.
 
-    With `as_sent`, a row that already names its candidate, or that has no list, stays one row.
+    With `as_sent`, a row that already names its candidate stays one row. So do the `listless`
+    rows, which have not even a column for a list.
     """
     split = {name: _items(frame[found.column], found, context) for name, found in explode.items()}
     sent = {n: frame[n] for n, found in explode.items() if as_sent and n != found.column}
-    longest, single = (
-        np.max([found.lengths for found in split.values()], 0),
-        np.zeros(len(frame), bool),
-    )
-    if as_sent:
-        single |= np.all([mixed.is_null(frame[found.column]) for found in explode.values()], 0)
-        single |= np.any([~mixed.is_null(cells) for cells in sent.values()], 0)
+    longest = np.max([found.lengths for found in split.values()], 0)
+    single = np.zeros(len(frame), bool) | listless
+    for name, cells in sent.items():
+        # A value whose own list is absent is the same for all candidates, and names none of them.
+        single |= ~mixed.is_null(cells) & ((split[name].lengths > 0) | (longest == 0))
     for name, (lengths, _) in split.items():
         unequal = (lengths != longest) & (lengths > 0) & ~single
         reason = "is shorter than another list of data.explode"

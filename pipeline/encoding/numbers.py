@@ -183,3 +183,11 @@ def parse_weights(cells: pl.Series, context: ParseContext) -> np.ndarray:
     valid = (values >= 0) & (values < LARGEST)
     context.report(cells, ~valid, "is not a weight: use a finite number, zero or more")
     return np.where(valid, values, 0).astype(np.float32)
+
+
+def parse_chances(cells: pl.Series, context: ParseContext) -> np.ndarray:
+    """Parses a counter's `expected`. One wild value would spoil the rates of all keys for days."""
+    values = parse(cells, context.literal())
+    valid = (values >= 0) & (values <= 1)
+    context.report(cells, ~valid, "is not from 0 to 1, as a counter's `expected` must be")
+    return np.where(valid, values, 0).astype(np.float32)

@@ -28,7 +28,7 @@ ROWS_A_BATCH = 500_000
 ROWS_A_RANGE, MOST_RANGES = 500_000, 512
 WORK_A_ROW = 24
 """One tracker's work on a row takes about as long as preparing this many bytes of text."""
-IS_EVENT, IS_SCORED = "is_event", "is_scored"
+IS_EVENT, IS_RANKED = "is_event", "is_ranked"
 """If a batch has these columns, only the rows that they mark are counted, and are ranked."""
 
 Load = Callable[[Any, list[str]], pa.Table]
@@ -198,8 +198,8 @@ def _to_rank(plan: _Plan, batch: Any, asked: Any, *ranges: Any) -> list[tuple[np
     """Returns for each range of requests: its rows' places in the batch, requests and values."""
     columns = plan.tracking.request_columns
     hashes = requests.hashes_of(table := plan.load(batch, columns), columns)
-    if IS_SCORED in table.column_names:
-        hashes = np.where(table[IS_SCORED].to_numpy(), hashes, ids.MISSING)
+    if IS_RANKED in table.column_names:
+        hashes = np.where(table[IS_RANKED].to_numpy(), hashes, ids.MISSING)
     values = plan.tracking.to_rank(_answered(plan, asked, ranges).table(0, len(hashes)))
     order = stable_order(hashes)
     cut = np.split(order, np.searchsorted(hashes[order], plan.cuts))

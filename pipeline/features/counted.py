@@ -21,7 +21,7 @@ from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.encoding import times
 from clickrank.pipeline.features.backfill import ROWS_A_BATCH, WORK_A_ROW, Answered, Backfill
 from clickrank.pipeline.features.state import EARLIEST, STATE, CountedState, StateIndex
-from clickrank.pipeline.features.trackers import DAY, PERIOD
+from clickrank.pipeline.features.trackers import PERIOD
 from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.preprocessing.manifest import Part
 from clickrank.pipeline.preprocessing.prepare import PARQUET_OPTIONS
@@ -154,7 +154,7 @@ def _extent(
     A few rows with a time in the future are passed over. They would otherwise make every event
     from now until then look like one that is already counted.
     """
-    limit = times.now() + DAY
+    limit = times.now()
 
     def latest(tasks: Sequence[list[Block]]) -> tuple[int, np.ndarray]:
         found = list(cluster.map(_times, ((blocks, limit) for blocks in tasks)))

@@ -69,6 +69,8 @@ class CounterTracker(Tracker):
                 row[:] = table[name].to_numpy()
             if name in self.binary:  # rows that were never prepared may have -1 for no
                 row.clip(0, out=row)
+            if name.startswith("chance_"):  # an aggregated row has it for each of its impressions
+                row *= values[0]
         records = np.zeros((len(cells.pairs), PAYLOAD + len(self.summed)), np.int64)
         count = _sum(cells.places, cells.pairs, counts, times, values, records, records.view(float))
         return records[:count]

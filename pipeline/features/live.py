@@ -49,11 +49,12 @@ class Observed(NamedTuple):
 class LiveState:
     """Reads and updates one bundle's counters and histories. Any number of threads may use it."""
 
-    def __init__(self, base: CountedState, store: EventStore) -> None:
+    def __init__(self, base: CountedState, store: EventStore, meaning: Any = None) -> None:
+        """`meaning` is whatever else says what is counted, such as the labels' definitions."""
         self._base, self.store, self._warned = base, store, set[str]()
         self._tracking, self._until = base.described.tracking, base.described.until
         # Models that count alike share their keys, and that is how a new bundle finds them.
-        digest = storage.digest([asdict(tracker) for tracker in self._tracking.trackers])
+        digest = storage.digest([asdict(tracker) for tracker in self._tracking.trackers], meaning)
         self._prefix = f"clickrank:{digest}:".encode()
 
     def _names(self, place: int, keys: np.ndarray) -> list[bytes]:
@@ -128,7 +129,7 @@ class LiveState:
         return tracker.read(tracker.timeline(events), np.column_stack([numbers, queries[:, TICK]]))
 
     def observe(self, table: pa.Table, ids: np.ndarray) -> Observed:
-        """Counts encoded rows. An id from an earlier call marks a repeat, but `NO_ID` never does."""
+        """Counts encoded rows. An id from an earlier call marks a repeat, unless it is `NO_ID`."""
         rows = Rows(table, self._tracking.refresh)
         counts = new = rows.times > self._until
         while counts.any():

@@ -138,9 +138,9 @@ class Tracking(BaseModel):
 
     def _counter(self, counter: CounterSettings) -> CounterTracker:
         """It sums the impressions, then each label, and last any expected clicks."""
-        names = [*(counter.labels or ()), *filter(None, [counter.expected])]
         summed = ["out_of" if self.labels[0].out_of else ONE_A_ROW]
-        summed += [outcome_column(name, self.labels).name for name in names]
+        summed += [outcome_column(name, self.labels).name for name in counter.labels or ()]
+        summed += [Column(kind="chance", source=counter.expected).name] if counter.expected else []
         half_lives = tuple(map(microseconds, counter.half_lives))
         return CounterTracker(
             self._keys(counter.by), self.refresh, half_lives, tuple(summed), self._binary

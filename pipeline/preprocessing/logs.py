@@ -30,6 +30,7 @@ from clickrank.pipeline.preprocessing.manifest import (
 from clickrank.pipeline.preprocessing.prepare import check_found, prepare_files
 from clickrank.pipeline.preprocessing.side_tables import (
     check_matched,
+    found_in,
     report_unmatched,
     with_side_tables,
 )
@@ -94,6 +95,13 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
 
 def first_encoder(config: Config, files: list[RawFile]) -> tuple[Config, Encoder]:
     """Returns the encoder for a new model, and the config with the lists that the log declares."""
+    new = [name for name, found in config.data.explode.items() if name != found.column]
+    known = [*new, *(found.column for found in config.data.explode.values())]
+    for name in set(new) & {*(found_in(files[0], config.data.file_format, known) if new else ())}:
+        raise UserError(
+            f"data.explode: the log already has a column {name!r}, which scoring would take for "
+            "the candidate's. Give the new column another name."
+        )
     joined = with_side_tables(Encoder.for_training(config), config, files[0]).expansion
     config = _with_declared_lists(config, files[0], joined)
     encoder = Encoder.for_training(config).model_copy(update={"expansion": joined})

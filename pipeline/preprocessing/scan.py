@@ -74,6 +74,8 @@ class Scan:
     piece_bytes: int = PIECE_BYTES
     also: Sequence[str] = ()
     """Joined columns that the consumer reads, beside those that the encoder does."""
+    extend: Callable[[Encoded, dict[int, str]], pa.Table] | None = None
+    """Adds columns to encoded rows. It may enter further problems, by logged row."""
 
     def run(
         self, files: list[RawFile], cluster: Cluster, title: str
@@ -174,7 +176,10 @@ def _encoded_chunk(scan: Scan, chunk: Chunk, outcome: Outcome) -> Iterator[Encod
     """Bad rows are counted and named as the log has them, so a bad request counts once."""
     context = scan.encoder.context(chunk.hints)
     context.problems |= chunk.problems
-    for rows, table in scan.encoder.encode_logged(chunk.frame, context, scan.also):
+    listless = scan.encoder.expansion.lists <= chunk.unfound and not chunk.hints.records
+    for rows, table in scan.encoder.encode_logged(chunk.frame, context, scan.also, listless):
+        if scan.extend:
+            table = scan.extend(Encoded(chunk, rows, table, []), context.problems)
         bad = rows.from_any(context.problems)
         for row in np.unique(rows.origins[bad])[: scan.max_bad_rows + 1].tolist():
             line, text = chunk.source(row)

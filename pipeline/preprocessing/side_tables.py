@@ -31,7 +31,7 @@ def with_side_tables(encoder: Encoder, config: Config, log: RawFile | None) -> E
     if not data.join:
         return encoder
     wanted = list(dict.fromkeys([*encoder.underived, *(n for j in data.join for n in j.key)]))
-    owners = dict.fromkeys(_found_in(log, data.file_format, wanted) if log else (), "the log")
+    owners = dict.fromkeys(found_in(log, data.file_format, wanted) if log else (), "the log")
     owners |= dict.fromkeys(data.explode, "data.explode")
     tables = []
     for place, join in enumerate(data.join):
@@ -69,7 +69,7 @@ def with_side_tables(encoder: Encoder, config: Config, log: RawFile | None) -> E
     return encoder.with_expansion(tables=tables, folder=folder)
 
 
-def _found_in(log: RawFile, written: FileFormat, names: list[str]) -> list[str]:
+def found_in(log: RawFile, written: FileFormat, names: list[str]) -> list[str]:
     """Those of the names that the log's first rows have."""
     piece = cut(log, written, WHOLE)[0]._replace(limit=1000)
     chunks = read_piece(piece, written, Wanted(names, frozenset(names)))

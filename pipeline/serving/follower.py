@@ -37,7 +37,8 @@ class Follower:
         # "0" is an id, but it might not be what a date or an expression needs.
         others = {c.source for c in columns if c.kind in ("date", "time", "vector")} | set(derived)
         others |= {name for expression in derived.values() for name in expression.reads}
-        row = {c.source: "0" for c in columns if c.source not in others}
+        row: dict[str, str | None] = {c.source: "0" for c in columns if c.source not in others}
+        row = dict.fromkeys(scorer.encoder.derivation.needed(scorer.encoder.request)[1]) | row
         scorer.predict([row] * (INTERPRETED_ITEMS + 1))
         if scorer.state:
             rehearse(scorer.state)

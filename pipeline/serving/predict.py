@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from clickrank.pipeline import progress, storage, stores
 from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import KEPT, Encoder
+from clickrank.pipeline.encoding.encoder import KEPT
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan, absent_from_all, work_in
 from clickrank.pipeline.serving import replay
@@ -131,7 +131,7 @@ def predict(
         sink = _Sink(os.path.join(scratch, "scores"), target.lower().endswith(".csv"))
         state = state_of(folder, bundle, verify=True)
         replayed = state and Replay(state, cluster)
-        hold = partial(_waiting, events, keep)
+        hold = partial(_waiting, keep)
         if work_in(files) >= WORTH_RAY_BYTES and find_spec("ray"):
             cluster.start()
             score, piece_bytes = (
@@ -145,6 +145,7 @@ def predict(
             job = partial(_each_chunk, hold, None) if replayed else job
         also = made + (events.used if events else [])
         scan = Scan(encoder, wanted, job, max_bad_rows, "--max-bad-rows", piece_bytes, also)
+        scan.extend = partial(replay.as_events, events) if events else None
         bad, absent = 0, None
         for file, results, outcome in scan.run(
             files, cluster, "Reading" if replayed else "Scoring"
@@ -197,7 +198,7 @@ def _kept(cells: pl.Series, hints: Hints) -> pl.Series:
     return next(iter(mixed.by_type(cells).values())) if mixed.is_mixed(cells.dtype) else cells
 
 
-def _waiting(events: Encoder | None, keep: list[str], encoded: Encoded) -> Waiting:
+def _waiting(keep: list[str], encoded: Encoded) -> Waiting:
     """All that is needed to score some rows and write them, without the rest of their chunk."""
     chunk, rows, table, bad = encoded
     kept = [_kept(rows.frame[name], chunk.hints) for name in keep]
@@ -207,7 +208,7 @@ def _waiting(events: Encoder | None, keep: list[str], encoded: Encoded) -> Waiti
             cells.gather(pl.int_range(len(table), eager=True).set(malformed, None))
             for cells in kept
         ]
-    return Waiting(replay.as_events(events, encoded) if events else table, (kept, bad))
+    return Waiting(table, (kept, bad))
 
 
 def _scored(scorer: Scorer, waiting: Waiting) -> pa.Table:

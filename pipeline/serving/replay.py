@@ -20,7 +20,7 @@ from clickrank.pipeline.encoding.encoder import KEPT, Encoder, is_usable
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.backfill import (
     IS_EVENT,
-    IS_SCORED,
+    IS_RANKED,
     ROWS_A_BATCH,
     Answered,
     Backfill,
@@ -29,10 +29,10 @@ from clickrank.pipeline.features.state import CountedState
 from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan
 from clickrank.pipeline.preprocessing.split import side_by_side
-from clickrank.pipeline.sources import RawFile, Wanted
+from clickrank.pipeline.sources import RawFile, Wanted, mixed
 
 BYTES_A_BATCH = 64 << 20
-MARKS = [IS_EVENT, IS_SCORED]
+MARKS = [IS_EVENT, IS_RANKED]
 
 
 class Waiting(NamedTuple):
@@ -48,27 +48,34 @@ def with_labels(wanted: Wanted, events: Encoder) -> Wanted:
     return Wanted(names, wanted.optional | (set(names) - set(wanted.names)))
 
 
-def as_events(events: Encoder, encoded: Encoded) -> pa.Table:
-    """The rows with their labels, and with a mark on each one that training would have counted."""
-    chunk, rows, table, bad = encoded
-    lacking = events.lacking(chunk.unfound)
-    labelled = not events.lacking(chunk.unfound, [events.columns[0].source])
-    if labelled and lacking and not chunk.hints.records:
+def as_events(events: Encoder, encoded: Encoded, problems: dict[int, str]) -> pa.Table:
+    """Adds the rows' labels, and marks those that training would have counted and ranked.
+
+    A label that cannot be read makes a bad row, since passing over it would bias every rate.
+    """
+    chunk, rows, table, _ = encoded
+    empty = {cells.name for cells in chunk.frame if mixed.is_null(cells).all()}
+    labelled = not events.lacking(empty, [events.columns[0].source])
+    needed = events.outcomes if chunk.hints.records else None
+    if labelled and (lacking := events.lacking(chunk.unfound, needed)):
         raise UserError(
             f"The log has labels, so it is replayed for the counters and histories. Those also "
             f"need the column {min(lacking)!r}."
         )
-    outcomes, problems = events.for_candidates.encode(
-        (rows.frame if labelled else rows.frame.clear(1)), chunk.hints
-    )
+    frame = rows.frame if labelled else rows.frame.clear(1)
+    outcomes, found = events.for_candidates.encode(frame, chunk.hints)
     counts = np.zeros(len(table), bool)
     if labelled:
-        counts = is_usable(outcomes, {*bad, *problems})
+        for row in sorted(found):
+            problems.setdefault(int(rows.origins[row]), found[row])
+        counts = is_usable(outcomes, rows.from_any(problems))
     else:
         outcomes = outcomes.take(np.zeros(len(table), int))
     outcomes = outcomes.select([name for name in outcomes.column_names if name != KEPT])
-    marks = {IS_EVENT: counts, IS_SCORED: is_usable(table, bad)}
-    return side_by_side(side_by_side(outcomes, table), pa.table(marks))
+    ranked = counts if labelled else is_usable(table, rows.from_any(problems))
+    return side_by_side(
+        side_by_side(outcomes, table), pa.table({IS_EVENT: counts, IS_RANKED: ranked})
+    )
 
 
 def with_counted(table: pa.Table, counted: pa.Table) -> pa.Table:
@@ -115,7 +122,7 @@ class Replay:
         if self._events:
             progress.say(f"Replaying {self._events:,} labelled rows for the counters and histories")
         else:
-            progress.say("The log has no labels, so counters and histories are the bundle's alone")
+            progress.say("The log has no labels to count, so the state is the bundle's alone")
         if self._early:
             progress.say(
                 f"{self._early:,} rows are from before {times.shown(described.since)}. The "
@@ -141,10 +148,12 @@ def sampled(
     columns, asked = [*tracking.columns, *MARKS], _query_hashes(sample, tracking.query_columns)
 
     def read(chunks: Iterator[Encoded]) -> list[pa.Table]:
-        return [as_events(events, encoded).select(columns) for encoded in chunks]
+        return [encoded.table.select(columns) for encoded in chunks]
 
     wanted = with_labels(encoder.wanted, events)
-    scan = Scan(encoder, wanted, read, sys.maxsize - 1, also=events.used)
+    scan = Scan(
+        encoder, wanted, read, sys.maxsize - 1, also=events.used, extend=partial(as_events, events)
+    )
     with Cluster() as cluster:
         replay = Replay(state, cluster)
         for _, tables, _ in scan.run(files, cluster, "Reading"):

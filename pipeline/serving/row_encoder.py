@@ -45,11 +45,12 @@ class RowEncoder:
         self._encoder, self._wanted = encoder, encoder.wanted
         self._known = {*known, *self._wanted.names}
         self._needed = {*encoder.candidate_inputs} - {encoder.expansion.time}
-        self._lists = lists = {found.column for found in encoder.expansion.explode.values()}
+        self._lists = lists = encoder.expansion.lists
         later, expressions = encoder.for_candidates, encoder.derivation.columns
         used = later.derivation.done.intersection(encoder.derivation.needed(encoder.used)[0])
         self._once = [name for name in used if expressions[name].reads.keys() <= lists]
         self._lists_in_each_row = lists.intersection(later.underived)
+        self._ranks = any(column.source.endswith(":rank") for column in encoder.counted)
         self._filled = self._wanted.optional - {column.source for column in encoder.counted}
 
     def _harmless(self, rows: Any, explode: bool = True) -> set[str]:
@@ -66,7 +67,25 @@ class RowEncoder:
 
     def rows(self, rows: Any, admit: Admit | None) -> EncodedRows | None:
         """Gives None if there are no rows."""
-        return self._encoded(*as_frame(rows, self._wanted, self._harmless(rows)), admit)
+        frame, hints = as_frame(rows, self._wanted, self._harmless(rows))
+        if self._ranks:
+            self._require(rows, self._encoder.request, "the model ranks a row within its request")
+        return self._encoded(frame, hints, admit, self._listless(rows, frame))
+
+    def _listless(self, rows: Any, frame: pl.DataFrame) -> np.ndarray | bool:
+        """The rows with no column for a list are candidates, even if they do not say which."""
+        if isinstance(rows, Sequence) and self._lists:
+            keys = {*self._lists, *(name.partition(".")[0] for name in self._lists)}
+            return np.array([keys.isdisjoint(row) for row in rows], bool)
+        return self._lists.isdisjoint(frame.columns)
+
+    def _require(self, rows: Any, names: list[str], reason: str) -> None:
+        """Refuses a dict that leaves out what `names` need. Tables are checked by their columns."""
+        shapes = {tuple(row): i for i, row in enumerate(rows)} if isinstance(rows, Sequence) else {}
+        for keys, index in shapes.items():
+            absent = {n for n in self._wanted.names if {n, n.partition(".")[0]}.isdisjoint(keys)}
+            if lacking := self._encoder.lacking(absent, names):
+                raise BadRow(index, f"{reason}, but it has no {min(lacking)!r}")
 
     def candidates(
         self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
@@ -75,7 +94,7 @@ class RowEncoder:
         context = self._from_lists(context, candidates)
         harmless = self._harmless([context], explode=False) | set(self._encoder.request)
         frame, hints = with_context(context, candidates, self._wanted, harmless)
-        encoded = self._encoded(frame, hints, None, as_candidates=True)
+        encoded = self._encoded(frame, hints, None, listless=True)
         return encoded and encoded._replace(one_request=True)
 
     def _from_lists(
@@ -85,7 +104,9 @@ class RowEncoder:
         if not (self._once or self._lists_in_each_row):
             return context
         lists = {
-            found.column: context.get(found.column) or [row.get(name) for row in candidates]
+            found.column: [row.get(name) for row in candidates]
+            if context.get(found.column) is None
+            else context[found.column]
             for name, found in self._encoder.expansion.explode.items()
             if found.column != name
         }
@@ -105,15 +126,10 @@ class RowEncoder:
     def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
         """The rows that `data.where` keeps, each with an id that its repeats will share."""
         frame, hints = as_frame(rows, self._wanted, self._harmless(rows))
-        sent, main = as_dicts(rows), self._encoder.columns[0].source
-        # A derived label would read a column that was left out as "no", and the rate would sink.
-        for keys, index in {tuple(row): index for index, row in enumerate(sent)}.items():
-            absent = {
-                n for n in self._wanted.names if n not in keys and n.split(".")[0] not in keys
-            }
-            if lacking := self._encoder.lacking(absent, [main]):
-                raise BadRow(index, f"an event needs its label, but it has no {min(lacking)!r}")
-        if (encoded := self._encoded(frame, hints, admit)) is None:
+        sent = as_dicts(rows)
+        # An expression would read a column that was left out as "no", and the rate would sink.
+        self._require(sent, self._encoder.outcomes, "an event needs its label and what is counted")
+        if (encoded := self._encoded(frame, hints, admit, self._listless(rows, frame))) is None:
             return None
         hashes = [xxhash.xxh3_64_intdigest(_canonical(dict(row)).encode()) for row in sent]
         ids = np.array(hashes, np.uint64).view(np.int64)
@@ -125,7 +141,7 @@ class RowEncoder:
         return encoded.table.filter(usable), ids[encoded.origins[usable]]
 
     def _encoded(
-        self, frame: pl.DataFrame, hints: Hints, admit: Admit | None, as_candidates: bool = False
+        self, frame: pl.DataFrame, hints: Hints, admit: Admit | None, listless: np.ndarray | bool
     ) -> EncodedRows | None:
         encoder, context = self._encoder, self._encoder.context(hints)
         if not len(frame):
@@ -136,7 +152,7 @@ class RowEncoder:
             empty = pl.Series(dtype=pl.String).clear(len(frame))
             frame = frame.hstack(list(map(empty.alias, absent)))
         tables, origins, count = [], [], 0
-        for rows, table in encoder.encode_logged(frame, context, explode=not as_candidates):
+        for rows, table in encoder.encode_logged(frame, context, listless=listless):
             if admit:
                 admit(count := count + len(table))
             tables.append(table)

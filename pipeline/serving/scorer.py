@@ -77,7 +77,8 @@ class Scorer:
         known = {*bundle.origin.other_columns, *self.encoder.wanted.names}
         self._rows = RowEncoder(self.encoder, known)
         self.state = state_of(folder, bundle, verify)
-        self.live = self.state and LiveState(self.state, store or MemoryStore())
+        meaning = bundle.events.meaning if bundle.events else None
+        self.live = self.state and LiveState(self.state, store or MemoryStore(), meaning)
         self.events = bundle.events and bundle.events.with_expansion(mapped=mapped)
         self._events = RowEncoder(self.events, known) if self.events else None
         self._collator = Collator(bundle.fitted, bundle.layout, self._slots)
@@ -101,7 +102,7 @@ class Scorer:
 
     @property
     def columns(self) -> list[str]:
-        """The columns that a caller should send for a candidate. Any others can be computed."""
+        """The columns that `rank` needs, in the context or in each candidate."""
         return self.encoder.candidate_inputs
 
     @property
