@@ -137,7 +137,7 @@ def test_as_of_equals_a_plain_loop(versions):
         ("item,t,price\n1,5,1\n1,5,2\n", {"as_of": "t"}, "more than one row with item '1' and t"),
         ("item,price\n01,10\n02,20\n", {}, "matches none of the training rows"),
         ("id,price\n1,10\n", {}, "items.csv has no column 'item'"),
-        ("item,price\n", {}, "has no row with a item"),
+        ("item,price\n", {}, "has no row with a value in item"),
         ("item,price\n1,10\n2,20,3\n", {}, "items.csv, line 3"),
         ("item,t,price\n1,soon,1\n", {"as_of": "t"}, "items.csv, line 2: t: 'soon' is not a time"),
         ("item,price,clicked\n1,10,1\n", {}, "both this table and the log have .*'clicked'"),
@@ -334,3 +334,9 @@ def test_a_null_list_has_no_candidates_at_scoring_either(trained):
     assert [len(model.predict(given)) for given in (rows, pl.DataFrame(rows))] == [2, 2]
     ranking = model.rank({"user": 1, "shown": np.array([1, 2])}, [{"item": 1}, {"item": 2}])
     np.testing.assert_allclose([p for _, p in sorted(ranking)], model.predict(rows), atol=1e-6)
+
+
+def test_a_spreadsheets_day_numbers_do_not_pass_for_the_times_of_versions(tmp_path):
+    log = "time,item,clicked\n2024-03-15,1,0\n2024-03-21,1,1\n"
+    with pytest.raises(UserError, match="as_of holds a spreadsheet's serials"):
+        prices(tmp_path, "item,since,price\n1,45365,10\n1,45371,12\n", log, as_of="since")

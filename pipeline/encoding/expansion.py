@@ -144,6 +144,10 @@ class Expansion(BaseModel):
         moments = np.zeros(len(rows), np.int64)
         if table.as_of and self.time:
             moments = times.parse_row_times(rows[self.time], context, optional=self.as_sent)
+            # Such a table would seem to be from 1970, so every row would get its latest version.
+            real = table.serial_dates & (moments > times.EARLIEST_EPOCH_DATE)
+            reason = f"is a date, but data.join.{table.place}.as_of holds a spreadsheet's serials"
+            context.report(rows[self.time], real, reason)
         keys = joins.key_hashes([rows[name] for name in table.key], context)
         places = stored.find(keys, moments)
         index = pl.Series(places).set(pl.Series(places < 0), None)

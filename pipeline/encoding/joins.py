@@ -31,6 +31,8 @@ class SideTable(BaseModel):
     key: list[str]
     """The log's columns that are matched."""
     as_of: bool
+    serial_dates: bool = False
+    """Whether its times all look like a spreadsheet's day numbers, which are read as seconds."""
     columns: list[str]
     file: str = Field(pattern=f"^{SIDE_TABLE_FILE}$")
     rows: int

@@ -20,6 +20,7 @@ from clickrank.pipeline.sources import Chunk, RawFile, Wanted, find_files, mixed
 from clickrank.pipeline.sources.chunks import BadLine, cut
 
 WHOLE = 1 << 62
+SERIAL_DATES = (20_000 * 10**6, 80_000 * 10**6)
 
 
 def with_side_tables(encoder: Encoder, config: Config, log: RawFile | None) -> Encoder:
@@ -60,6 +61,7 @@ def with_side_tables(encoder: Encoder, config: Config, log: RawFile | None) -> E
                 place=place,
                 key=list(join.key),
                 as_of=bool(join.as_of),
+                serial_dates=bool(SERIAL_DATES[0] < since.min() and since.max() < SERIAL_DATES[1]),
                 columns=cells.columns,
                 file=file,
                 rows=len(keys),
@@ -124,7 +126,9 @@ def _read(
         hashes.append(keys[keyed])
         moments.append(since[keyed])
     if not sum(map(len, frames)):
-        raise UserError(f"{key}: {join.table[0]} has no row with a {' and '.join(matched)}.")
+        raise UserError(
+            f"{key}: {join.table[0]} has no row with a value in {' and '.join(matched)}."
+        )
     keys, since = np.concatenate(hashes), np.concatenate(moments)
     order = np.lexsort((since, keys))
     keys, since = keys[order], since[order]
