@@ -55,6 +55,11 @@ class ParseContext:
         """Returns a copy with no problems, so that what it finds is kept apart from this one's."""
         return replace(self, problems={}, **changes)
 
+    def report_from(self, other: Self, rows: np.ndarray) -> None:
+        """Takes over the problems of a scratch context, whose row `i` came from `rows[i]` here."""
+        for row, reason in other.problems.items():
+            self.problems.setdefault(int(rows[row]), reason)
+
     def literal(self) -> Self:
         """Returns a context that ignores `data.missing`, and reports to this one.
 

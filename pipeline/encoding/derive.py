@@ -173,8 +173,7 @@ class Derivation(BaseModel):
                 values = self.columns[name].compute(
                     frame[rows := np.flatnonzero(unsent)], own := context.scratch()
                 )
-                for row, reason in own.problems.items():
-                    context.problems.setdefault(int(rows[row]), reason)
+                context.report_from(own, rows)
                 spread = values.gather((np.cumsum(unsent) - 1).clip(0))
                 frame = frame.with_columns(mixed.coalesce(sent, spread))
         return frame

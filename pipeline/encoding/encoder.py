@@ -12,7 +12,7 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding import ids, lists, numbers, times, vectors
+from clickrank.pipeline.encoding import ids, numbers
 from clickrank.pipeline.encoding.columns import (
     Column,
     columns_of_labels,
@@ -20,12 +20,12 @@ from clickrank.pipeline.encoding.columns import (
     event_columns,
     feature_columns,
     numbered,
-    weights_name,
 )
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.derive import Derivation, Expression
 from clickrank.pipeline.encoding.expansion import Expanded, Expansion, dated
 from clickrank.pipeline.encoding.notation import Notation
+from clickrank.pipeline.encoding.parsers import parse_column, parse_list
 from clickrank.pipeline.encoding.sql_types import Reading
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Wanted, mixed
@@ -297,8 +297,8 @@ class Encoder(BaseModel):
         kept = self.derivation.keeps(frame, context)
         rows, own = np.flatnonzero(kept), context.scratch()
         arrays = self._arrays(frame[rows] if len(rows) else frame.clear(1), own)
-        for row, reason in own.problems.items() if len(rows) else ():
-            context.problems.setdefault(int(rows[row]), reason)
+        if len(rows):
+            context.report_from(own, rows)
         places = (np.cumsum(kept) - 1).clip(0)
         return {name: array.take(places) for name, array in arrays.items()} | {KEPT: pa.array(kept)}
 
@@ -327,14 +327,14 @@ class Encoder(BaseModel):
                 arrays.update(zip((c.name for c in alike), map(pa.array, parsed), strict=True))
         for column in columns:
             if column.kind == "ids":
-                arrays.update(_encode_list(column, frame, context))
+                arrays.update(parse_list(column, frame, context))
             elif column.out_of:
                 cells = frame[column.source], frame[column.out_of]
                 names = column.name, numbered("out_of", column.place)
                 counts = numbers.parse_counts(*cells, context, column.optional)
                 arrays.update(zip(names, map(pa.array, counts), strict=True))
             elif column.kind not in ("id", "number"):
-                arrays[column.name] = pa.array(_encode(column, frame[column.source], context))
+                arrays[column.name] = pa.array(parse_column(column, frame[column.source], context))
         for name in self.synonyms.keys() & arrays.keys():
             arrays[name] = _respelt(arrays[name], self.synonyms[name])
         return arrays
@@ -368,68 +368,3 @@ def _respelt(hashes: pa.Array, synonyms: dict[str, str]) -> pa.Array:
     if pa.types.is_list(hashes.type):
         return pa.ListArray.from_arrays(hashes.offsets, _respelt(hashes.values, synonyms))
     return pa.array(ids.respelt(hashes.to_numpy(), synonyms))
-
-
-def _encode(column: Column, cells: pl.Series, context: ParseContext) -> np.ndarray | pa.Array:
-    if column.kind == "label" and column.values:
-        return numbers.match_labels(cells, column.values, context, column.optional)
-    if column.kind == "label":
-        return numbers.parse_labels(cells, context, column.optional)
-    if column.kind == "amount":
-        return numbers.parse_amounts(cells, context, column.optional)
-    if column.kind == "position":  # logs write -1 for unknown, which must not pass for the first
-        (positions,) = numbers.parse_many([cells], context)
-        return np.where(positions < 0, np.nan, positions)
-    if column.kind == "chance":
-        return numbers.parse_chances(cells, context)
-    if column.kind == "weight":
-        return numbers.parse_weights(cells, context)
-    if column.kind == "text":
-        return ids.canonical(ids.as_text(cells, context), context).to_arrow().cast(pa.string())
-    if column.kind == "time":
-        return times.parse_row_times(cells, context, column.optional)
-    if column.kind == "date":
-        return times.parse(cells, context, calendar=True)
-    if column.size:
-        return vectors.parse(cells, column.size, context)
-    raise NotImplementedError(f"No parser for a column of kind {column.kind}")
-
-
-def _encode_list(column: Column, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
-    cells = frame[column.source]
-    lengths, items = lists.split(cells, column.separator, context)
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    item_context = context.scratch()
-    text = ids.as_text(items, item_context)
-    weights = None
-    if column.weight_separator:
-        text, weights = lists.split_weights(text, column.weight_separator)
-    elif column.weights is not None:
-        weights = _aligned(frame[column.weights], column, lengths, rows, context)
-    hashes = ids.hash_text(text, context)
-    flat = {column.name: hashes}
-    if weights is not None:
-        values = numbers.parse(weights, item_context)
-        item_context.report(weights, np.abs(values) > numbers.LARGEST, "is not a finite weight")
-        finite = np.nan_to_num(values, nan=1).clip(-numbers.LARGEST, numbers.LARGEST)
-        flat[weights_name(column)] = finite.astype(np.float32)
-    for item, reason in item_context.problems.items():
-        context.problems.setdefault(int(rows[item]), reason)
-    present = hashes != ids.MISSING
-    offsets = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(np.bincount(rows[present], minlength=len(lengths)), out=offsets[1:])
-    return {
-        name: pa.ListArray.from_arrays(offsets, values[present]) for name, values in flat.items()
-    }
-
-
-def _aligned(
-    cells: pl.Series, column: Column, lengths: np.ndarray, rows: np.ndarray, context: ParseContext
-) -> pl.Series:
-    """A weight for each id. A row with no weights has nulls, which count as 1."""
-    given, items = lists.split(cells, column.separator, context)
-    unequal = (given != lengths) & (given > 0) & (lengths > 0)
-    context.report(cells, unequal, f"has not one weight for each id of {column.source}")
-    shift = (np.cumsum(given) - given) - (np.cumsum(lengths) - lengths)
-    places = pl.Series(np.arange(len(rows)) + shift[rows])
-    return items.gather(places.set(pl.Series((given != lengths)[rows]), None))

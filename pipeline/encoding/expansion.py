@@ -117,8 +117,7 @@ class Expansion(BaseModel):
             for table in tables:
                 rows, places = self._joined(rows, table, made, own)
                 unmatched[table.place] = places < 0
-            for row, reason in own.problems.items():
-                context.problems.setdefault(int(origins[row]), reason)
+            context.report_from(own, origins)
             yield Expanded(rows, origins, unmatched)
 
     def with_origin(self, problem: str) -> str:

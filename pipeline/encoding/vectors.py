@@ -30,8 +30,7 @@ def parse(cells: pl.Series, size: int, context: ParseContext) -> pa.ListArray:
     # An item is a number as a program wrote it, so the log's conventions for cells do not apply.
     written = context.written.model_copy(update={"decimal": ".", "missing": []})
     values = numbers.parse(items, own := context.scratch(written=written, signs=None))
-    for item, reason in own.problems.items():
-        context.problems.setdefault(int(rows[item]), reason)
+    context.report_from(own, rows)
     wrong = (lengths != size) & (lengths > 0)
     for row in np.flatnonzero(wrong).tolist():
         reason = f"{cells.name}: the vector has {lengths[row]:,} numbers, but its size is {size:,}"

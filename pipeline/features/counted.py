@@ -25,7 +25,14 @@ from clickrank.pipeline.features.trackers import PERIOD
 from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.preprocessing.manifest import Part
 from clickrank.pipeline.preprocessing.prepare import PARQUET_OPTIONS
-from clickrank.pipeline.preprocessing.split import Block, Segment, Split, blocks_of, read_blocks
+from clickrank.pipeline.preprocessing.split import (
+    Block,
+    Segment,
+    Split,
+    blocks_of,
+    in_tasks,
+    read_blocks,
+)
 
 COUNTED = "_counted"
 INDEX = "_index.json"
@@ -164,7 +171,7 @@ def _extent(
 
     until, sample = latest(batches)
     blocks = blocks_of(prepared, settled)
-    since = latest([blocks[at : at + 64] for at in range(0, len(blocks), 64)])[0]
+    since = latest(in_tasks(blocks))[0]
     if (surplus := len(sample) - ROWS_REMEMBERED // TIME_STEP) > 0:
         since = max(since, int(np.partition(sample, surplus)[surplus]))
     return min(since if blocks else max(since, int(sample.min())), until), until

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickrank.pipeline.encoding import ids
-from clickrank.pipeline.features.records import FIRST, KEY, LAST, stable_order
+from clickrank.pipeline.features.records import FIRST, KEY, LAST, sorted_by, stable_order
 
 VALUES_AT_ONCE = 1 << 18
 
@@ -47,7 +47,7 @@ def extents(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
 def merged(records: np.ndarray) -> np.ndarray:
     if not len(records):
         return records
-    keys, first, last = records.take(stable_order(records[:, KEY].copy()), axis=0).T
+    keys, first, last = sorted_by(records, KEY).T
     starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
     earliest, latest = np.minimum.reduceat(first, starts), np.maximum.reduceat(last, starts)
     return np.column_stack([keys[starts], earliest, latest])
