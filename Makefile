@@ -39,6 +39,7 @@ gpu-check: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.heads
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,5 +1,6 @@
 """On CUDA, against the CPU. And what can be checked of the CUDA path without a GPU."""
 
+import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.environments import ROOT
 from clickrank.jobs.train import train
 from clickrank.models.tables import field_keys
 from clickrank.pipeline.loading.reader import Reader
@@ -15,7 +17,7 @@ from clickrank.pipeline.training.builder import build_layout, build_network
 from clickrank.pipeline.training.objective import Objective
 from tests.support.data import collator_of, job_of
 from tests.support.logs import MODELS, small
-from tests.support.runs import assert_same_tensors
+from tests.support.runs import assert_same_tensors, cli
 
 HARD = {"data__weight": "weight", "model__batch_norm": True, "train__clip_norm": 5.0}
 
@@ -48,9 +50,10 @@ def test_two_gpus_train_like_the_cpu(placement, log, tmp_path):
 
 @needs_gpus(1)
 @pytest.mark.parametrize(
-    "faster", [{"train__precision": "bf16"}, {"sharding__table_precision": "fp16"}]
+    "faster",
+    [{"train__precision": "bf16"}, {"sharding__table_precision": "fp16"}, {"train__compile": True}],
 )
-def test_lower_precision_on_a_gpu(faster, log, tmp_path):
+def test_the_faster_settings_on_a_gpu(faster, log, tmp_path):
     full, low = (
         train(small(log, tmp_path / name, train__device="cuda", train__epochs=3, **changes))
         for name, changes in (("full", {}), ("low", faster))
@@ -145,3 +148,16 @@ def test_a_step_reads_nothing_back_and_its_operations_do_not_grow_with_the_featu
         counts.append(operations.count)
     print(f"{model}: {counts[0]} operations")
     assert np.ptp(counts) == 0 and counts[0] < 250
+
+
+def test_the_benchmark_of_the_heads_needs_neither_fbgemm_nor_polars():
+    script = """
+import sys; sys.modules.update(fbgemm_gpu=None, polars=None, ray=None)
+from benchmarks import heads
+for name in heads.HEADS:
+    for loss in (heads.TorchRecLoss(name), heads.our_loss(name, 32)):
+        before = [parameter.clone() for parameter in loss.parameters()]
+        heads.stepper(loss, "eager", 32, "cpu")(2)
+        print(any((old != new).any() for old, new in zip(before, loss.parameters())))
+"""
+    assert cli("-c", script, command=[sys.executable], cwd=ROOT).stdout.split() == ["True"] * 10

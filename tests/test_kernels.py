@@ -29,6 +29,7 @@ from clickrank.pipeline.training import model as model_module
 from clickrank.pipeline.training.builder import build_layout
 from clickrank.pipeline.training.sharding import Sharder
 from clickrank.pipeline.training.torchrec_internals import host_tables
+from tests.support import services
 from tests.support.data import collator_of, job_of
 from tests.support.logs import MODELS, make_log, small
 from tests.support.runs import assert_same_tensors
@@ -226,3 +227,17 @@ def test_fused_equals_stock_on_two_ranks(name, placement, long_log, ranks, tmp_p
     assert (stock["train"]["kernels"], fused["train"]["kernels"]) == ("stock", "fused")
     assert fused["test"]["logloss"] == pytest.approx(stock["test"]["logloss"], abs=1e-5)
     assert_same_tensors(tmp_path / "stock", tmp_path / "fused", 2e-4)
+
+
+def test_a_compiled_network_trains_alike_on_one_rank_and_two(log, ranks, tmp_path):
+    services.program("g++")
+    settings = {"model__name": "deepfm", "model__mlp": [8], "train__clip_norm": 5.0}
+    train(small(log, tmp_path / "eager", **settings))
+    torch._dynamo.utils.counters.clear()
+    train(small(log, tmp_path / "one", train__compile=True, **settings))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    ranks(2).train(small(log, tmp_path / "two", train__compile=True, **settings))
+    for name in ("one", "two"):
+        assert_same_tensors(tmp_path / "eager", tmp_path / name, 1e-3)
+    with pytest.raises(UserError, match="cannot trace the fused kernels"):
+        train(small(log, tmp_path / "fused", train__compile=True, train__kernels="fused"))

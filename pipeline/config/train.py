@@ -82,6 +82,10 @@ class TrainSettings(Settings):
     `fused` swaps in CPU kernels that give the same results sooner. `auto` uses those on a CPU if
     the run is long enough to repay the time that compiling them takes.
     """
+    compile: bool = False
+    """Whether to compile the network and its loss with `torch.compile` and, on a GPU, to launch
+    them as CUDA graphs. It is meant for long runs on GPUs, since compiling takes up to a minute.
+    """
     checkpoint_every: PositiveInt | None = None
     """The number of steps between checkpoints. By default one is written every five minutes. One is
     also written at each best validation and at the end.

@@ -21,8 +21,10 @@ def choose_kernels(config: Config, layout: Layout, rows: int, device_type: str) 
     asked = config.train.kernels
     if asked == "fused" and device_type != "cpu":
         raise UserError("train.kernels is fused, but those kernels are for CPUs. Set it to auto.")
-    if asked != "auto":
-        return asked
+    if asked == "fused" and config.train.compile:
+        raise UserError("train.compile cannot trace the fused kernels. Set train.kernels to auto.")
+    if asked != "auto" or config.train.compile:
+        return "fused" if asked == "fused" else "stock"
     a_row = sum(field.mean_length * layout.tables[field.table].width for field in layout.fields)
     long_enough = a_row * rows * (config.train.epochs or 1) >= FUSED_FROM_VALUES
     return "fused" if device_type == "cpu" and long_enough else "stock"

@@ -62,6 +62,9 @@ class ShardedModel:
             if isinstance(module, BatchNorm) and ranks.count > 1:
                 module.sum_over_ranks = sum_over_ranks
         self.objective = Objective(self.network, layout, config, train, ranks.count)
+        if settings.compile:
+            torch.compiler.reset()  # torch would stop compiling after a few models in one process
+            self.objective.compile_loss(cuda_graphs=device.type == "cuda")
         self.kernels = choose_kernels(config, layout, train.rows, device.type)
         self.bf16 = uses_bf16(settings.precision, device)
 
@@ -108,7 +111,7 @@ class ShardedModel:
     def set_mode(self, training: bool, exact: bool = False) -> None:
         """Switches between training and scoring. `exact` scores in fp32, as a bundle will."""
         self.sharded.train(training)
-        self.objective.bf16 = self.bf16 and not exact
+        self.objective.loss.bf16 = self.bf16 and not exact
         if self.ranks.device.type == "cuda":
             fast = self.config.train.precision != "fp32" and not exact
             torch.backends.cuda.matmul.fp32_precision = "tf32" if fast else "ieee"

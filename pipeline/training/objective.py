@@ -1,6 +1,7 @@
 """The module that TorchRec shards and pipelines: the tables, the network and the loss."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedTensor
 
 from clickrank.models.layout import Layout
-from clickrank.models.losses import summed_loss
-from clickrank.models.network import Network, Penalty
+from clickrank.models.network import Network
+from clickrank.models.objective import Losses, LossTerms, NetworkLoss, WrongLogits, compiled
 from clickrank.models.tables import InFieldOrder
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.errors import UserError
@@ -31,7 +32,7 @@ class StepOutput:
 
 
 class Objective(nn.Module):
-    """The network and its loss: from the tables' output to the number that training minimizes.
+    """Applies a run's settings to the network and its loss, in training and in scoring.
 
     It is a module apart from the tables because TorchRec's pipeline traces every module that holds
     one. Left untraced, this code and a user's head are free to branch.
@@ -41,51 +42,55 @@ class Objective(nn.Module):
         self, network: Network, layout: Layout, config: Config, train: Split, ranks: int
     ) -> None:
         super().__init__()
-        self.network, self.in_field_order = network, InFieldOrder(layout)
-        self.settings, self.mean_weight, self.bf16 = config.train, train.weight / train.rows, False
-        # DDP and TorchRec both average gradients over the ranks; this makes that a global mean.
-        self.scale = ranks / (config.train.batch_size or 1)
-        # An aggregated row pays both its loss and its penalty once for each impression. The loss is
-        # divided by a row's mean impressions, so the penalty must be too, to keep their balance.
-        self.penalty_scale = self.scale * (train.rows / train.impressions)
-        # Only the loss sees downsampled odds, so the network's own logits are true to the log. This
-        # is 0 where the rows' weights make up for downsampling.
-        self.offset = -math.log(config.data.keep_negatives / train.reweighted)
-        self.label_weights = {label.name: label.weight for label in config.data.all_labels}
+        self.settings, self.in_field_order = config.train, InFieldOrder(layout)
+        self.loss = NetworkLoss(network, _loss_terms(config, train, ranks))
+        self._always_padded = (config.train.batch_size or 1) % ranks > 0
+        self._compiled: Callable[[Tensor, Batch], Losses] | None = None
+
+    def compile_loss(self, cuda_graphs: bool) -> None:
+        self._compiled = compiled(self.loss, cuda_graphs)
 
     def forward(self, looked_up: KeyedTensor, batch: Batch) -> tuple[Tensor, StepOutput]:
-        settings, pooled, penalty = self.settings, self.in_field_order(looked_up), None
-        if self.training:
-            strengths = (settings.embedding_penalty or 0, settings.linear_penalty or 0)
-            penalty = Penalty(batch.rarity, *(s * self.penalty_scale for s in strengths))
-        if settings.clip_norm and pooled.requires_grad:
-            limit = settings.clip_norm * self.scale
+        pooled = self.in_field_order(looked_up)
+        try:
+            return (self._train if self.training else self._score)(pooled, batch)
+        except WrongLogits as error:
+            raise UserError(f"model.name: {error}.") from None
+
+    def _train(self, pooled: Tensor, batch: Batch) -> tuple[Tensor, StepOutput]:
+        if self.settings.clip_norm and pooled.requires_grad:
+            limit = self.settings.clip_norm * self.loss.terms.scale
             pooled.register_hook(lambda grad: grad.renorm(2, 0, limit))
-        with torch.autocast(pooled.device.type, torch.bfloat16, enabled=self.bf16):
-            logits, cost = self.network(
-                pooled, batch.dense, batch.sequence_lengths, batch.real, penalty
-            )
-        _check_logits(logits, batch.labels)
-        as_logged = self.network.outcomes(logits, batch.positions)
-        losses = [
-            self.label_weights[name]
-            * summed_loss(
-                link, as_logged[name] + self.offset, batch.labels[name], batch.weights[name]
-            )
-            for name, link in self.network.links.items()
-        ]
-        loss = sum(losses[1:], losses[0]) / self.mean_weight
-        if self.training:
-            return loss * self.scale + cost, StepOutput({}, {}, loss.detach(), batch)
-        served = self.network.outcomes(logits, torch.zeros_like(batch.positions))
+        # Unless every batch has padding, only an epoch's last does, which is not worth compiling.
+        usual = batch.real is None or self._always_padded
+        losses = (self._compiled if self._compiled and usual else self.loss)(pooled, batch)
+        return losses.minimized, StepOutput({}, {}, losses.summed, batch)
+
+    def _score(self, pooled: Tensor, batch: Batch) -> tuple[Tensor, StepOutput]:
+        logits, network = self.loss.logits(pooled, batch)[0], self.loss.network
+        as_logged = network.outcomes(logits, batch.positions)
+        served = network.outcomes(logits, torch.zeros_like(batch.positions))
+        loss = self.loss.summed(as_logged, batch)
         return loss, StepOutput(served, as_logged, loss, batch)
 
 
-def _check_logits(logits: dict[str, Tensor], labels: dict[str, Tensor]) -> None:
-    wanted = {name: list(tensor.shape) for name, tensor in labels.items()}
-    given = {n: list(t.shape) if isinstance(t, Tensor) else type(t) for n, t in logits.items()}
-    if given != wanted:
-        raise UserError(f"model.name: the head must give logits of {wanted}, but gave {given}.")
+def _loss_terms(config: Config, train: Split, ranks: int) -> LossTerms:
+    settings = config.train
+    # DDP and TorchRec both average gradients over the ranks; this makes that a global mean.
+    scale = ranks / (settings.batch_size or 1)
+    # An aggregated row pays both its loss and its penalty once for each impression. The loss is
+    # divided by a row's mean impressions, so the penalty must be too, to keep their balance.
+    penalty_scale = scale * (train.rows / train.impressions)
+    return LossTerms(
+        label_weights={label.name: label.weight for label in config.data.all_labels},
+        scale=scale,
+        mean_weight=train.weight / train.rows,
+        # Only the loss sees downsampled odds, so the network's own logits are true to the log. This
+        # is 0 where the rows' weights make up for downsampling.
+        offset=-math.log(config.data.keep_negatives / train.reweighted),
+        vector_penalty=(settings.embedding_penalty or 0) * penalty_scale,
+        linear_penalty=(settings.linear_penalty or 0) * penalty_scale,
+    )
 
 
 class Ranker(nn.Module):

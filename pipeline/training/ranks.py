@@ -107,7 +107,9 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.forward(ctx, grad)
 
 
-sum_over_ranks = _SumOverRanks.apply
+@torch.compiler.disable  # so that no CUDA graph captures a collective
+def sum_over_ranks(local: torch.Tensor) -> torch.Tensor:
+    return _SumOverRanks.apply(local)
 
 
 @contextmanager
