@@ -13,7 +13,8 @@ from tests.support.bundles import serving
 
 FIRST_ROW = """
 import sys; sys.modules.update(torch=None, ray=None)
-import clickrank; print(clickrank.load(sys.argv[1]).predict([{"C1": "a"}]))
+import clickrank; model = clickrank.load(sys.argv[1])
+print(model.predict([dict.fromkeys(model.columns) | {"C1": "a"}]))
 """
 
 

@@ -1,5 +1,6 @@
 """Runs tasks on Ray: a cluster when RAY_ADDRESS is set, or else a private one on this machine."""
 
+import math
 import os
 import secrets
 import site
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from clickrank.pipeline import progress
+from clickrank.pipeline import container, progress
 from clickrank.pipeline.environment import environment
 from clickrank.pipeline.errors import Failure, UserError
 from clickrank.pipeline.memory import keep_freed_memory
@@ -39,7 +40,8 @@ def address() -> str | None:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """The cores that this process may use, within its container's quota if it has one."""
+    return max(math.ceil(min(len(os.sched_getaffinity(0)), container.cpu_quota())), 1)
 
 
 class _InThread(NamedTuple):

@@ -20,6 +20,7 @@ several, so small inputs are quicker without it.
 """
 ONE = np.uint64(1)
 """Adding this keeps an index unsigned, which spares numba a check for negative indexes."""
+_eager = False
 _jitable_functions: list[tuple[Callable[..., Any], str]] = []
 
 
@@ -58,6 +59,12 @@ def _register(register: Callable[..., Any], function: Callable[..., Any], inline
     register(inline=inline)(function)
 
 
+def always_compile() -> None:
+    """Compiles every loop at its first call, so that a server's warm-up leaves none for later."""
+    global _eager
+    _eager = True
+
+
 def jit(function: Function) -> Function:
     """Runs a function as plain Python at first, and as a compiled loop once it has had enough work.
 
@@ -70,7 +77,7 @@ def jit(function: Function) -> Function:
     def call(*args: Any) -> Any:
         nonlocal spent
         spent += args[0].size + 1
-        if spent > INTERPRETED_ITEMS:
+        if spent > INTERPRETED_ITEMS or _eager:
             return _compiled(function)(*args)
         with np.errstate(over="ignore"):
             return function(*args)

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count, groupby, takewhile
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -65,8 +65,7 @@ def on_disk(uri: str) -> Iterator[str]:
         yield path
 
 
-def mapped(path: str) -> np.ndarray:
+def mapped(file: str | IO[bytes]) -> np.ndarray:
     """A local file's bytes, memory-mapped. An empty file cannot be mapped, so it is not."""
-    return (
-        np.asarray(np.memmap(path, np.uint8, "r")) if os.path.getsize(path) else np.empty(0, "u1")
-    )
+    size = os.stat(file if isinstance(file, str) else file.fileno()).st_size
+    return np.asarray(np.memmap(file, np.uint8, "r")) if size else np.empty(0, "u1")

@@ -33,6 +33,7 @@ from tests.support.events import (
     feed_config,
     stored_features,
 )
+from tests.support.logs import make_log, small
 
 COLUMNS = {"time": pl.Int64, "user": pl.String, "item": pl.Int64, "request": pl.Int64}
 COLUMNS |= {"clicked": pl.Int64, "gain": pl.Float64, "chance": pl.Float64}
@@ -324,3 +325,10 @@ def test_training_takes_ids_for_unseen_as_often_as_they_are_new(tmp_path):
 def test_a_config_that_cannot_work_is_refused(changes, message):
     with pytest.raises(UserError, match=message):
         Encoder.for_training(feed_config("log", "out", **changes))
+
+
+def test_a_time_in_a_spreadsheets_serial_dates_is_refused(tmp_path):
+    make_log(600).with_columns(pl.col("time") / 86_400 + 25_569).write_csv(tmp_path / "log.csv")
+    counted = {"data__time": "time", "features__counters": [{"by": "item"}]}
+    with pytest.raises(UserError, match="serial dates"):
+        job_of(small(tmp_path / "log.csv", tmp_path / "out", **counted))

@@ -267,13 +267,17 @@ def test_the_bundle_explodes_and_joins_as_training_did(trained, shop, tmp_path):
 def test_a_joined_column_that_is_sent_is_used_as_sent(trained, shop):
     _, model = trained
     side = pl.read_parquet(shop / "items.parquet").drop("id").to_dicts()
-    first, second = model.predict([{"user": 1, "item": 0}, {"user": 1, "item": 1}])
+    first, second = model.predict([{"user": 1, "item": n, "length": 4} for n in (0, 1)])
     rows = [{"item": 0} | side[1], {"item": "new"} | side[0], {"item": 1, "price": None}, side[1]]
-    found = model.predict([{"user": 1} | row for row in rows])
+    found = model.predict([{"user": 1, "length": 4} | row for row in rows])
     np.testing.assert_allclose(found, [second, first, second, second], atol=1e-6)
     assert abs(first - second) > 0.01
     with pytest.raises(UserError, match=r"'iten' is no feature.*Did you mean 'item'"):
         model.predict([{"user": 1, "iten": 0}])
+    with pytest.raises(UserError, match="leaves out 'shown'"):  # its length is a feature
+        model.predict([{"user": 1, "item": 0}])
+    with pytest.raises(UserError, match="Row 1: it leaves out 'item'"):
+        model.rank({"user": 1}, [{"item": 0}, {}])
     with pytest.raises(UserError, match="no column 'shown'"):
         model.predict(pl.DataFrame({"user": [1]}))
 
@@ -296,7 +300,7 @@ def test_a_run_goes_on_after_its_side_table_has_expired_but_not_after_it_changed
     table.unlink()
     assert train(config)["test"]["auc"] == pytest.approx(first["test"]["auc"])
     export(config.output, str(tmp_path / "bundle"))
-    assert len(clickrank.load(tmp_path / "bundle").predict([{"user": 1, "item": 0}])) == 1
+    assert len(clickrank.load(tmp_path / "bundle").predict([{"user": 1, "shown": [0]}])) == 1
 
 
 def test_a_list_of_thousands_is_not_copied_for_each_of_its_candidates(trained):

@@ -18,7 +18,6 @@ from clickrank.jobs.train import train
 from clickrank.models.head import Needs
 from clickrank.models.links import sigmoid
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.loading.buffer import BufferSlice
 from clickrank.pipeline.training.builder import build_layout, build_network
 from clickrank.pipeline.training.export import export
 from tests.support.data import job_of
@@ -90,11 +89,10 @@ def test_a_head_gets_each_ids_own_vector_by_name_and_in_order(attending, histori
     frame = make_log(len(items)).with_columns(
         item=pl.Series(items), history=pl.Series(["|".join(map(str, ids)) for ids in histories])
     )
-    buffer = scorer._collator.buffer(scorer.encoder.encode(frame)[0])
-    batch = scorer._collator.batch([BufferSlice(buffer, 0, len(items))], len(items))
-    lengths = {"history": torch.from_numpy(batch.sequence_lengths["history"])}
+    (batch,) = scorer._pooler.batches(scorer.encoder.encode(frame)[0], None)
+    lengths = {"history": torch.from_numpy(batch["lengths/history"])}
     unpack = build_network(config.model, scorer.bundle.layout).unpack
-    inputs, _ = unpack(torch.from_numpy(scorer.tables.pool(batch)), {}, lengths, None, None)
+    inputs, _ = unpack(torch.from_numpy(batch["pooled"]), {}, lengths, None, None)
     assert "history" not in inputs.pooled
     for item, ids, vectors, mask in zip(
         items, histories, *inputs.sequences["history"], strict=True
@@ -110,7 +108,8 @@ def test_a_sequence_is_served_as_it_was_trained(attending, log):
     assert onnx_names(folder / "bundle")[0] == ["pooled", "numbers", "lengths/history"]
     served = scorer.predict(pl.read_csv(log, infer_schema=False))
     np.testing.assert_allclose(served, sigmoid(scored_rows(folder / "out")[0]), atol=1e-6)
-    forward, backward = scorer.predict([{"item": 1, "history": h} for h in ("1|2|3", "3|2|1")])
+    row = dict.fromkeys(scorer.columns) | {"item": 1}
+    forward, backward = scorer.predict([row | {"history": h} for h in ("1|2|3", "3|2|1")])
     assert forward != backward
 
 

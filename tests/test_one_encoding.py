@@ -40,7 +40,7 @@ def outcomes(encoder, frame, hints):
 
 
 def from_memory(encoder, rows):
-    return outcomes(encoder, *as_frame(rows, encoder.wanted, set()))
+    return outcomes(encoder, *as_frame(rows, encoder.wanted))
 
 
 def from_file(encoder, path):
@@ -157,7 +157,7 @@ def encoder_of(kind, **written):
 
 
 def values_of(encoder, values):
-    table, problems = encoder.encode(*as_frame([{"a": v} for v in values], encoder.wanted, set()))
+    table, problems = encoder.encode(*as_frame([{"a": v} for v in values], encoder.wanted))
     assert problems == {}
     return table[0].to_pylist()
 
@@ -209,7 +209,7 @@ def test_a_typed_number_is_never_parsed_again(tmp_path):
     weighted = Column(kind="ids", source="b", weights="a")
     encoder = Encoder(written=FileFormat(decimal=","), columns=[weighted])
     rows = [{"a": value, "b": "x"} for value in (1.234, [1.234], "[1.234]", "1,234")]
-    table, _ = encoder.encode(*as_frame(rows, encoder.wanted, set()))
+    table, _ = encoder.encode(*as_frame(rows, encoder.wanted))
     assert [weight for (weight,) in table[1].to_pylist()] == pytest.approx([1.234] * 4)
 
 

@@ -235,9 +235,10 @@ def test_a_misspelt_feature_is_never_scored_as_missing(exported):
         UserError, match=r"Row 1: 'usr' is no feature of this model\. Did you mean 'user'"
     ):
         scorer.predict([row, misspelt])
-    assert scorer.predict([{"item": 3, "clicked": 1}]) == scorer.predict(
-        [{"item": 3, "user": None}]
-    )
+    priceless = {key: value for key, value in row.items() if key in {*scorer.columns} - {"price"}}
+    assert scorer.predict([priceless | {"clicked": 1}]) == scorer.predict([row | {"price": None}])
+    with pytest.raises(UserError, match=r"'cost' is no feature.*send it as null"):
+        scorer.predict([priceless | {"cost": 1}])
 
 
 @pytest.mark.parametrize("file", ["tables.safetensors", "ids.bin", "head.onnx"])
@@ -292,5 +293,6 @@ def test_an_explained_pair_is_that_pairs_share_of_the_logit(model, log, tmp_path
     )
     for pair in explainer.pairs(3):
         first, second = (dict([side.split("=")]) for side in pair.what.split(" & "))
-        p = scorer.predict([first | second, first, second, {}])
+        nulls = dict.fromkeys(scorer.columns)
+        p = scorer.predict([nulls | row for row in (first | second, first, second, {})])
         assert np.log(p / (1 - p)) @ [1, -1, -1, 1] == pytest.approx(pair.weight, abs=1e-5)

@@ -1,5 +1,6 @@
 """The HTTP service, as a real process."""
 
+import re
 import shutil
 import sys
 import threading
@@ -11,12 +12,14 @@ import pytest
 
 from clickrank.jobs.train import train
 from clickrank.pipeline.training.export import export
-from tests.support.bundles import serving
+from tests.support.bundles import family_of, serving
 from tests.support.logs import make_log, small
 from tests.support.runs import cli, refusal
 from tests.support.services import wait_for
 
 ROWS = make_log(20, seed=5).to_dicts()
+NULLS = '"user": null, "item": null, "age": null, "time": null'
+"""The columns that the training log never lacks."""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +41,7 @@ def client(bundles, tmp_path_factory):
 
 def test_rank_is_predict_sorted(client):
     context, candidates = (
-        {"user": "u1", "age": 30},
+        {"user": "u1", "age": 30, "time": None},
         [{"item": item, "price": 2.5} for item in range(9)],
     )
     scores = client.post("/predict", json={"rows": [context | c for c in candidates]}).json()[
@@ -73,12 +76,27 @@ def test_rank_is_predict_sorted(client):
         ("/predict", "[" * 50_000, 400, "body"),
         ("/predict", '{"rows": [' + "{}," * 50 + "{}]}", 413, "51 rows"),
         ("/predict", '{"rows": [{"user": "' + "a" * 200_000 + '"}]}', 413, "100,000 bytes"),
-        ("/rank", '{"context": {"agee": 3}, "candidates": [{}]}', 422, "candidate 0: 'agee'"),
+        ("/rank", '{"context": {"pricee": 3}, "candidates": [{}]}', 422, "candidate 0: 'pricee'"),
         ("/rank", '{"candidates": [{}], "k": 0}', 422, "k"),
+        (
+            "/rank",
+            '{"candidates": [{}, {"item": 1}]}',
+            422,
+            "1: it leaves out 'age', 'time', 'user'",
+        ),
+        (
+            "/predict",
+            '{"rows": [{}, {"user": 1, "age": 2, "time": null}]}',
+            422,
+            "out 'item', which",
+        ),
+        ("/predict", '{"rows": [], "row": []}', 422, "'row' is not one of"),
+        ("/predict", '{"rows": [{"tags": [' + "[]," * 9000 + "[]]}]}", 413, "lists and objects"),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_a_bad_request_names_its_row_and_field(client, path, body, status, words):
+    body = re.sub(r'(?<=\[)\{(?=["}])', "{" + NULLS + ",", body, count=1).replace(",}", "}")
     reply = client.post(path, content=body, headers={"content-type": "application/json"})
     assert reply.status_code == status and words in reply.json()["detail"]
 
@@ -141,13 +159,13 @@ def test_swaps_under_load_drop_no_request_and_leak_nothing(bundles, tmp_path):
             if done.is_set():
                 return count
 
-    with serving(live, tmp_path / "log") as client, ThreadPoolExecutor(3) as pool:
+    with serving(live, tmp_path / "log", "--workers", 2) as client, ThreadPoolExecutor(3) as pool:
         askers = [pool.submit(ask) for _ in range(3)]
         try:
             for swap in range(1, 31):
                 version = put(bundles[swap % 2], live)
                 wait_for(lambda version=version: client.get("/ready").json()["version"] == version)
-                resident.append(psutil.Process(client.process.pid).memory_info().rss)
+                resident.append([member.memory_info().rss for member in family_of(client)])
             next(live.glob(f"{put(bundles[1], tmp_path / 'x')}/head.onnx")).write_bytes(b"broken")
             put(bundles[1], live)
             wait_for(lambda: client.get("/ready").json()["newer_bundle_refused"])
@@ -155,5 +173,7 @@ def test_swaps_under_load_drop_no_request_and_leak_nothing(bundles, tmp_path):
             done.set()
         assert all(asker.result() > 10 for asker in askers) and len(answers) == 2
         assert client.get("/ready").json()["model"] == "fm"
-    assert max(resident[20:]) - max(resident[:10]) < 25e6
+        assert max(member.num_fds() for member in family_of(client)) < 40
+    for own in zip(*resident, strict=True):
+        assert max(own[20:]) - max(own[:10]) < 25e6
     assert "head.onnx is damaged" in (tmp_path / "log").read_text()

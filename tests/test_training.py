@@ -218,7 +218,8 @@ def test_a_head_of_ones_own_trains_exports_and_scores(log, ranks, tmp_path):
     two = ranks(2).train(small(log, tmp_path / "two", **overrides))
     assert two["test"]["logloss"] == pytest.approx(one["test"]["logloss"], abs=1e-5)
     clickrank.export(settings, tmp_path / "bundle")
-    assert 0 < clickrank.load(tmp_path / "bundle").predict([{"user": "u1"}])[0] < 1
+    model = clickrank.load(tmp_path / "bundle")
+    assert 0 < model.predict([dict.fromkeys(model.columns) | {"user": "u1"}])[0] < 1
     with pytest.raises(UserError, match="cannot import 'nowhere:Head'"):
         clickrank.run(settings, {"model.name": "nowhere:Head"}, restart=True)
 

@@ -28,7 +28,7 @@ spec:
       containers:
         - name: serve
           image: clickrank:score
-          command: [clickrank, serve, s3://my-bucket/runs/ads/current, --host=0.0.0.0, --threads=2]
+          command: [clickrank, serve, s3://my-bucket/runs/ads/current, --host=0.0.0.0]
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:  # a large bundle takes a while to download
@@ -46,7 +46,11 @@ spec:
             - secretRef: {name: clickrank-storage, optional: true}
             - secretRef: {name: clickrank-state, optional: true}  # see ../valkey
           resources:
-            limits: {cpu: "2", memory: 8Gi}
+            limits: {cpu: "2", memory: 8Gi}  # it starts a worker for each CPU of this limit
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}  # it holds two copies of the bundle during a swap

@@ -48,6 +48,10 @@ class ParseContext:
     """If set, it collects each column's evidence of its notation, for `settle` to decide from."""
     computed: frozenset[str] = frozenset()
     """The columns that expressions have computed so far."""
+    blocks: list[pl.DataFrame] | None = None
+    """If set, rows may share their cells, which are kept here. See `shared`."""
+    admit: Callable[[int], None] | None = None
+    """If set, it is told how many rows exploding will give, and raises if that is too many."""
     problems: dict[int, str] = field(default_factory=dict)
     """The first problem found in each bad row, by row index."""
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
 import polars as pl
 from pydantic import BaseModel, Field
 
-from clickrank.pipeline.encoding import ids, lists, numbers, times
+from clickrank.pipeline.encoding import ids, lists, numbers, shared, times
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.sql import Compiled, compile_sql, first_line
 from clickrank.pipeline.encoding.sql_types import DTYPES, BadExpression, Reading
@@ -49,17 +49,27 @@ class Expression(BaseModel):
 
     def compute(self, frame: pl.DataFrame, context: ParseContext) -> pl.Series:
         """Gives a value for each row. One that cannot be computed is reported, and is null."""
-        expression, inputs, dtype = self.compiled
+        expression, inputs, _ = self.compiled
         if expression.meta.is_column():
-            return frame[next(iter(self.reads))]
-        typed = {
-            alias: _read(frame[name], how, context.for_column(name))
+            cells = frame[next(iter(self.reads))]
+            return shared.computed([cells], context, lambda rows, _: rows.to_series())
+        typed = [
+            shared.computed([frame[name]], context, partial(self._typed, how)).alias(alias)
             for alias, (name, how) in inputs.items()
-        }
-        for alias, (name, how) in inputs.items():
-            if how == "any" and name in self.numeric:
-                typed[alias] = context.without_missing(typed[alias])
-        pending, done, failed = [pl.DataFrame(typed or None, height=len(frame))], [], 0
+        ]
+        if not typed:
+            return self._evaluate(pl.DataFrame(height=len(frame)), context)
+        return shared.computed(typed, context, self._evaluate)
+
+    def _typed(self, how: Reading, frame: pl.DataFrame, context: ParseContext) -> pl.Series:
+        cells = frame.to_series()
+        typed = _read(cells, how, context.for_column(cells.name))
+        numeric = how == "any" and cells.name in self.numeric
+        return context.without_missing(typed) if numeric else typed
+
+    def _evaluate(self, typed: pl.DataFrame, context: ParseContext) -> pl.Series:
+        expression, _, dtype = self.compiled
+        pending, done, failed = [typed], [], 0
         while pending:
             rows = pending.pop()
             try:
@@ -167,7 +177,7 @@ class Derivation(BaseModel):
         for place, name in enumerate(derived):
             context = replace(context, computed=computed & {*self.done, *derived[:place]})
             sent = frame.get_column(name, default=None) if self.may_be_sent(name) else None
-            if sent is None or (unsent := mixed.is_null(sent)).all():
+            if sent is None or (unsent := shared.is_null(sent, context)).all():
                 frame = frame.with_columns(self.columns[name].compute(frame, context).alias(name))
             elif unsent.any():
                 values = self.columns[name].compute(
@@ -175,7 +185,7 @@ class Derivation(BaseModel):
                 )
                 context.report_from(own, rows)
                 spread = values.gather((np.cumsum(unsent) - 1).clip(0))
-                frame = frame.with_columns(mixed.coalesce(sent, spread))
+                frame = frame.with_columns(shared.coalesce(sent, spread, context))
         return frame
 
     def keeps(self, frame: pl.DataFrame, context: ParseContext) -> np.ndarray:
@@ -184,11 +194,14 @@ class Derivation(BaseModel):
         own = context.scratch()
         frame = self.apply(frame, self.where.reads, own)
         own = replace(own, computed=self.computed)
-        truth = _read(self.where.compute(frame, own), "truth", own.literal())
-        kept = truth.fill_null(False).to_numpy(writable=True)
+        kept = shared.parsed([self.where.compute(frame, own)], own.literal(), _is_true)
         kept[list(own.problems)] = True
         context.problems |= own.problems
         return kept
+
+
+def _is_true(frame: pl.DataFrame, context: ParseContext) -> np.ndarray:
+    return _read(frame.to_series(), "truth", context).fill_null(False).to_numpy()
 
 
 def _read(cells: pl.Series, how: Reading, context: ParseContext) -> pl.Series:

@@ -1,6 +1,7 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding import ids, numbers
+from clickrank.pipeline.encoding import ids, numbers, shared
 from clickrank.pipeline.encoding.columns import (
     Column,
     columns_of_labels,
@@ -28,7 +29,7 @@ from clickrank.pipeline.encoding.notation import Notation
 from clickrank.pipeline.encoding.parsers import parse_column, parse_list
 from clickrank.pipeline.encoding.sql_types import Reading
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.sources import Wanted, mixed
+from clickrank.pipeline.sources import Wanted
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
 
 FORMAT_1_HASH, HASH = "xxh3_64/1", "xxh3_64/2"
@@ -71,6 +72,9 @@ class Encoder(BaseModel):
     request: list[str] = Field(default=[], exclude_if=lambda value: not value)
     """With counters or histories, the columns that identify a request, whose rows see the same
     events. A model keeps those that it began with, whatever it is evaluated by later."""
+    optional: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    """Raw columns that a file may lack, and that are then missing in all of its rows. The daily
+    loop sets these to replay days from before a column was logged. No model's encoder has any."""
 
     @classmethod
     def for_training(cls, config: Config, like: "Encoder | None" = None) -> Self:
@@ -217,7 +221,7 @@ class Encoder(BaseModel):
 
     def lacking(self, absent: Iterable[str], names: Iterable[str] | None = None) -> set[str]:
         """Those of a log's absent columns without which its rows, or `names`, cannot be encoded."""
-        expansion, absent = self.expansion, set(absent)
+        expansion, absent = self.expansion, set(absent) - set(self.optional)
         if names is None:
             names = self.used
             if expansion.as_sent:  # a row that is scored needs no time and no request
@@ -253,7 +257,7 @@ class Encoder(BaseModel):
         names, later = [*self.used, *also], self.for_candidates
         early = set(self.derivation.needed(names)[0]) & later.derivation.done
         lists = (frame[name] for name in self.expansion.lists)
-        unlisted = np.all(list(map(mixed.is_null, lists)), axis=0) if early else np.empty(0, bool)
+        unlisted = np.all([shared.is_null(cells, context) for cells in lists] if early else [], 0)
         for name in early:
             sent = frame.get_column(name, default=None) if self.derivation.as_sent else None
             cells = self.derivation.apply(frame, [name], context)[name]
@@ -261,22 +265,23 @@ class Encoder(BaseModel):
             if self.derivation.columns[name].reads.keys() & self.expansion.lists:
                 unknown = pl.Series(unlisted)
                 cells = cells.gather(pl.int_range(len(frame), eager=True).set(unknown, None))
-            frame = frame.with_columns(mixed.coalesce(sent, cells))
+            frame = frame.with_columns(shared.coalesce(sent, cells, context))
         for rows in self.expansion.apply(
             frame, later.derivation.needed(names)[1], context, listless
         ):
             if len(rows.frame):
-                table, problems = later.encode(rows.frame, context.hints)
+                table, problems = later.encode(rows.frame, context.hints, context.blocks)
                 for row in sorted(problems):
                     reason = self.expansion.with_origin(problems[row])
                     context.problems.setdefault(int(rows.origins[row]), reason)
                 yield rows, table
 
     def encode(
-        self, frame: pl.DataFrame, hints: Hints = NO_HINTS
+        self, frame: pl.DataFrame, hints: Hints = NO_HINTS, blocks: list[pl.DataFrame] | None = None
     ) -> tuple[pa.Table, dict[int, str]]:
         """Gives an encoded row for each expanded row, and for each bad row the reason why."""
         context = self.context(hints)
+        context.blocks = blocks
         arrays = self.arrays(frame, context) | self._sent(frame, context.literal())
         schema = pa.schema(pa.field(n, a.type, a.null_count > 0) for n, a in arrays.items())
         return pa.Table.from_arrays(list(arrays.values()), schema=schema), context.problems
@@ -284,7 +289,7 @@ class Encoder(BaseModel):
     def _sent(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
         names, sent = set(frame.columns), {}
         for column in (column for column in self.counted if column.source in names):
-            if not (unsent := mixed.is_null(frame[column.source])).all():
+            if not (unsent := shared.is_null(frame[column.source], context)).all():
                 (values,) = self._parsed([column], frame, context).values()
                 sent[column.name] = values.take(pa.array(np.arange(len(frame)), mask=unsent))
         return sent
@@ -312,12 +317,30 @@ class Encoder(BaseModel):
         )
         time = self.expansion.time
         if time and self.expansion.as_sent and self.expansion.derived_time and time in frame:
-            frame = dated(frame, time)
+            frame = dated(frame, time, context)
         logged = self._parsed([c for c in columns if c.source not in computed], frame, context)
         rest = [column for column in columns if column.source in computed]
         return logged | self._parsed(rest, frame, context.literal())
 
     def _parsed(
+        self, columns: list[Column], frame: pl.DataFrame, context: ParseContext
+    ) -> dict[str, pa.Array]:
+        """Parses the single values of each block together, and each list or vector by itself."""
+        if context.blocks is None:
+            return self._parsed_cells(columns, frame, context)
+        cells, arrays = frame.to_dict(), dict[str, pa.Array]()
+        groups: dict[Column | int | None, list[Column]] = {}
+        for column in columns:
+            alone = column.kind in ("ids", "vector") or column.out_of
+            key = column if alone else shared.block_of(cells[column.source], context)
+            groups.setdefault(key, []).append(column)
+        for key, group in groups.items():
+            read = [cells[name] for name in {name for c in group for name in c.sources}]
+            parse = partial(self._parsed_cells, group)
+            arrays |= parse(frame, context) if key is None else shared.encoded(read, context, parse)
+        return arrays
+
+    def _parsed_cells(
         self, columns: list[Column], frame: pl.DataFrame, context: ParseContext
     ) -> dict[str, pa.Array]:
         arrays: dict[str, pa.Array] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import ExplodedList
-from clickrank.pipeline.encoding import joins, times
+from clickrank.pipeline.encoding import ids, joins, shared, times
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.explode import Candidates, candidates_of
 from clickrank.pipeline.encoding.joins import OpenSideTable, SideTable
@@ -104,14 +105,16 @@ class Expansion(BaseModel):
         made = self.needed(names := list(names))[0]
         tables = [table for table in self.tables if not set(made).isdisjoint(table.columns)]
         if self.as_sent and self.time in frame.columns and not self.derived_time:
-            frame = dated(frame, self.time or "")
+            frame = dated(frame, self.time or "", context)
         found = Candidates(np.arange(len(frame)), [])
         if explode := bool(self.explode) and not np.all(listless):
             found = candidates_of(frame, self.explode, context, self.as_sent, listless)
         frame = frame.drop(self.lists - {*names, *self.explode}, strict=False)
-        for first, stop in pairwise(self._cuts(frame, found.origins, tables)):
+        # Rows that share their cells copy nothing, and so need not be cut.
+        cuts = self._cuts(frame, found.origins, tables, copied=context.blocks is None)
+        for first, stop in pairwise(cuts):
             origins, own = found.origins[first:stop], context.scratch()
-            rows = frame[origins] if explode else frame[first:stop]
+            rows = pl.DataFrame(shared.share(frame, origins, own)) if explode else frame[first:stop]
             rows = rows if rows.width else pl.DataFrame(height=len(origins))
             rows, unmatched = rows.with_columns(cells[first:stop] for cells in found.columns), {}
             for table in tables:
@@ -127,8 +130,10 @@ class Expansion(BaseModel):
                 return f"{problem} (that column is joined by data.join.{table.place})"
         return problem
 
-    def _cuts(self, frame: pl.DataFrame, origins: np.ndarray, tables: list[SideTable]) -> list[int]:
-        if not (self.explode or tables) or not len(origins):
+    def _cuts(
+        self, frame: pl.DataFrame, origins: np.ndarray, tables: list[SideTable], copied: bool
+    ) -> list[int]:
+        if not (copied and (self.explode or tables) and len(origins)):
             return [0, len(origins)]
         a_row = (
             64 + frame.estimated_size() / max(len(frame), 1) + sum(t.size / t.rows for t in tables)
@@ -142,24 +147,37 @@ class Expansion(BaseModel):
         stored = self.mapped.get(table.file) or joins.fetch(storage.join(self.folder, table.file))
         moments = np.zeros(len(rows), np.int64)
         if table.as_of and self.time:
-            moments = times.parse_row_times(rows[self.time], context, optional=self.as_sent)
-            # Such a table would seem to be from 1970, so every row would get its latest version.
-            real = table.serial_dates & (moments > times.EARLIEST_EPOCH_DATE)
-            reason = f"is a date, but data.join.{table.place}.as_of holds a spreadsheet's serials"
-            context.report(rows[self.time], real, reason)
-        keys = joins.key_hashes([rows[name] for name in table.key], context)
-        places = stored.find(keys, moments)
-        index = pl.Series(places).set(pl.Series(places < 0), None)
+            moments = shared.parsed([rows[self.time]], context, partial(self._moments, table))
+        keys = [shared.parsed([rows[name]], context, _hashes) for name in table.key]
+        places = stored.find(ids.group_hashes(keys), moments)
+        used, rows_of = places, np.arange(len(rows))
+        if context.blocks is not None:
+            used, rows_of = np.unique(places, return_inverse=True)
+        used, repeated = (used, True) if len(used) < len(rows) else (places, False)
+        index = pl.Series(used).set(pl.Series(used < 0), None)
         columns = [stored.cells[name].gather(index) for name in table.columns if name in made]
+        columns = shared.share(pl.DataFrame(columns), rows_of, context) if repeated else columns
         if self.as_sent:
-            sent = (rows.get_column(cells.name, default=None) for cells in columns)
-            return rows.with_columns(map(mixed.coalesce, sent, columns)), places
+            sent = [rows.get_column(cells.name, default=None) for cells in columns]
+            columns = list(map(partial(shared.coalesce, context=context), sent, columns))
         return rows.with_columns(columns), places
 
+    def _moments(self, table: SideTable, frame: pl.DataFrame, context: ParseContext) -> np.ndarray:
+        moments = times.parse_row_times(cells := frame.to_series(), context, optional=self.as_sent)
+        # Such a table would seem to be from 1970, so every row would get its latest version.
+        real = table.serial_dates & (moments > times.EARLIEST_EPOCH_DATE)
+        reason = f"is a date, but data.join.{table.place}.as_of holds a spreadsheet's serials"
+        context.report(cells, real, reason)
+        return moments
 
-def dated(frame: pl.DataFrame, time: str) -> pl.DataFrame:
+
+def _hashes(frame: pl.DataFrame, context: ParseContext) -> np.ndarray:
+    return joins.key_hashes(frame.get_columns(), context)
+
+
+def dated(frame: pl.DataFrame, time: str, context: ParseContext) -> pl.DataFrame:
     """Gives the present time to rows that have none, so that its hour is a feature too."""
-    if not mixed.is_null(frame[time]).any():
+    if not shared.is_null(frame[time], context).any():
         return frame
     now = mixed.from_values(time, [datetime.now(UTC)]).new_from_index(0, len(frame))
-    return frame.with_columns(mixed.coalesce(frame[time], now))
+    return frame.with_columns(shared.coalesce(frame[time], now, context))

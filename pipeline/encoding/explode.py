@@ -47,6 +47,8 @@ def candidates_of(
         context.report(frame[explode[name].column], unequal, reason)
     single[list(context.problems)] = True
     counts = np.where(single, 1, longest)
+    if context.admit:
+        context.admit(int(counts.sum()))
     origins = np.repeat(np.arange(len(frame)), counts)
     within = np.arange(len(origins)) - (np.cumsum(counts) - counts)[origins]
     columns = []

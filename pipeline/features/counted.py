@@ -19,12 +19,14 @@ import xxhash
 from clickrank.pipeline import large_files, progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.encoding import times
+from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.backfill import ROWS_A_BATCH, WORK_A_ROW, Answered, Backfill
 from clickrank.pipeline.features.state import EARLIEST, STATE, CountedState, StateIndex
 from clickrank.pipeline.features.trackers import PERIOD
 from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.preprocessing.manifest import Part
 from clickrank.pipeline.preprocessing.prepare import PARQUET_OPTIONS
+from clickrank.pipeline.preprocessing.side_tables import SERIAL_DATES
 from clickrank.pipeline.preprocessing.split import (
     Block,
     Segment,
@@ -41,6 +43,8 @@ COUNTED_FILE = rf"({COUNTED}/[0-9a-f]{{16}})/([0-9a-f]{{32}}\.parquet|{STATE_FIL
 ROWS_REMEMBERED = 2_000_000
 """A state keeps the ticks of the held-out rows one by one, but of no more rows than this."""
 TIME_STEP = 64
+SERIAL_SPAN = 3650 * 10**6
+"""Ten years of serial dates, which as seconds are about an hour."""
 BLOCKS_AT_ONCE = 4
 
 
@@ -170,6 +174,11 @@ def _extent(
         return int(past if 2 * (sample <= limit).sum() > len(sample) else any_time), sample
 
     until, sample = latest(batches)
+    if SERIAL_DATES[0] < sample.min() and until < min(SERIAL_DATES[1], sample.min() + SERIAL_SPAN):
+        raise UserError(
+            "data.time seems to hold a spreadsheet's serial dates. Read as seconds, they would "
+            "leave the counters empty. Save the column as dates, or derive epoch seconds from it."
+        )
     blocks = blocks_of(prepared, settled)
     since = latest(in_tasks(blocks))[0]
     if (surplus := len(sample) - ROWS_REMEMBERED // TIME_STEP) > 0:

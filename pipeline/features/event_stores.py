@@ -4,6 +4,7 @@ A store only moves bytes. It appends records to each key's string and never comp
 that replicas cannot overwrite each other, and the update rule stays in one place.
 """
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -21,6 +22,8 @@ SEEN_SECONDS = 3600
 READ_TIMEOUT_SECONDS, WRITE_TIMEOUT_SECONDS = 0.25, 5.0
 RETRY_SECONDS = 1.0
 """After a failure, Valkey is left alone for this long, so that requests do not each wait for it."""
+BYTES_A_KEY, BYTES_AN_ID = 280, 90
+"""About what Python takes for a key beside its records, and for an id in a set."""
 
 
 class Additions(NamedTuple):
@@ -63,14 +66,20 @@ class EventStore(ABC):
         """Replaces the beginning of each key's string, unless that is no longer the old value."""
 
 
-def open_store(url: str | None) -> EventStore:
-    return ValkeyStore(url) if url else MemoryStore()
+def open_store(url: str | None, most_bytes: float = math.inf) -> EventStore:
+    """`most_bytes` limits a store in memory. Valkey has its own `maxmemory`."""
+    return ValkeyStore(url) if url else MemoryStore(most_bytes)
 
 
 class MemoryStore(EventStore):
-    """Keeps the events in this process, so they last only as long as it does."""
+    """Keeps the events in this process, so they last only as long as it does.
 
-    def __init__(self) -> None:
+    Past `most_bytes`, it drops the keys that have gone longest without an event. To refuse events
+    instead would let every counter go stale, the busy ones included.
+    """
+
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        self._most_bytes, self.bytes, self.evicted = most_bytes, 0, 0
         self._lock = threading.Lock()
         self._values: dict[bytes, Any] = {}
         self._written: dict[int, OrderedDict[bytes, float]] = defaultdict(OrderedDict)
@@ -89,14 +98,18 @@ class MemoryStore(EventStore):
             }:
                 return Appended(repeats, {})
             for name, listed in ids.items():
+                self.bytes -= _size(values.get(name))
                 values.setdefault(name, set()).update(listed)
+                self.bytes += _size(values[name])
             self._touch(list(ids), SEEN_SECONDS, now)
             for names, added, seconds, step in additions:
                 for name, value in zip(names, added, strict=True):
+                    self.bytes += len(value) if name in values else _size(value)
                     values[name] = whole = values.get(name, b"") + value
                     if len(whole) % step < len(value):
                         grown[name] = whole
                 self._touch(names, seconds, now)
+            self._evict()
             return Appended(set(), grown)
 
     def _touch(self, names: list[bytes], seconds: int, now: float) -> None:
@@ -108,13 +121,34 @@ class MemoryStore(EventStore):
     def _expire(self, now: float) -> None:
         for seconds, written in self._written.items():
             while written and next(iter(written.values())) < now - seconds:
-                del self._values[written.popitem(last=False)[0]]
+                self._drop_oldest(written)
+
+    def _drop_oldest(self, written: OrderedDict[bytes, float]) -> None:
+        self.bytes -= _size(self._values.pop(written.popitem(last=False)[0]))
+
+    def _evict(self) -> None:
+        if self.bytes > self._most_bytes and not self.evicted:
+            progress.say(
+                "Warning: the live events fill --max-state-mb, so those of the least recent keys "
+                "are dropped. Raise it, publish bundles more often, or use --state."
+            )
+        while self.bytes > self._most_bytes:
+            lists = filter(None, self._written.values())
+            self._drop_oldest(min(lists, key=lambda written: next(iter(written.values()))))
+            self.evicted += 1
 
     def replace(self, changes: Mapping[bytes, tuple[bytes, bytes]]) -> None:
         with self._lock:
             for name, (old, new) in changes.items():
                 if self._values.get(name, b"").startswith(old):
                     self._values[name] = new + self._values[name][len(old) :]
+                    self.bytes += len(new) - len(old)
+
+
+def _size(value: bytes | set[bytes] | None) -> int:
+    if value is None:
+        return 0
+    return BYTES_A_KEY + len(value) * (BYTES_AN_ID if isinstance(value, set) else 1)
 
 
 # The keys are the sets of ids, and then each tracker's keys. The arguments are the number of sets

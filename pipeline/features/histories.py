@@ -27,8 +27,14 @@ class Listed(NamedTuple):
     ranges: np.ndarray
     """[query, 2]: where its values begin, oldest first, and how many they are."""
 
-    def lists(self, queries: np.ndarray) -> pa.ListArray:
-        """The history of each of these queries. The query -1 has an empty one."""
+    def lists(self, queries: np.ndarray, shared: bool = False) -> pa.Array:
+        """The history of each of these queries. The query -1 has an empty one.
+
+        With `shared`, it is a dictionary, which has each history once however often it is asked.
+        """
+        if shared:
+            distinct, places = np.unique(queries, return_inverse=True)
+            return pa.DictionaryArray.from_arrays(places, self.lists(distinct))
         starts, lengths = self.ranges.take(queries, axis=0).T * (queries >= 0)
         offsets = np.zeros(len(queries) + 1, np.int32)
         np.cumsum(lengths, out=offsets[1:])

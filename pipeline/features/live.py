@@ -21,7 +21,6 @@ from clickrank.pipeline.features.records import FIRST, KEY, LAST, TICK, spans
 from clickrank.pipeline.features.state import CountedState
 from clickrank.pipeline.features.trackers import DAY, Tracker
 from clickrank.pipeline.features.tracking import Rows
-from clickrank.pipeline.jit import INTERPRETED_ITEMS
 
 MINUTE = 60 * 10**6
 RECENT_TICKS = 8
@@ -79,7 +78,7 @@ class LiveState:
         answers, ends = [], np.cumsum([0, *(len(own) for own, _ in keys)])
         for place, (first, stop) in enumerate(pairwise(ends.tolist())):
             answers.append(self._read(place, queries[place], keys[place][1], stored[first:stop]))
-        counted = tracking.table(answers, list(map(rows.asked, tracking.trackers)))
+        counted = tracking.table(answers, list(map(rows.asked, tracking.trackers)), shared=True)
         if not tracking.ranked:
             return counted
         hashes = np.zeros(len(table), int) if one_request else requests.hashes_of(table, columns)
@@ -182,14 +181,17 @@ class LiveState:
             self.store.replace(changes)
 
 
-def rehearse(base: CountedState) -> None:
-    """Counts and reads made-up events in a store of its own, to compile the loops beforehand."""
+def rehearse(base: CountedState) -> pa.Table:
+    """Counts and reads made-up events in a store of its own, to compile the loops beforehand.
+
+    It gives the features that it read, which are of several rows.
+    """
     tracking, live = base.described.tracking, LiveState(base, MemoryStore())
-    numbers = np.arange(1, INTERPRETED_ITEMS + 2)
+    numbers = np.arange(1, 2 * RECORDS_BETWEEN_FOLDS)
     moments = base.described.until + numbers * tracking.refresh
-    table = pa.table(dict.fromkeys(tracking.columns, numbers) | {"time": moments})
+    table = pa.table(dict.fromkeys(tracking.columns, numbers % 2) | {"time": moments})
     live.observe(table, numbers)
-    live.features(table)
+    return live.features(table)
 
 
 def _parsed(tracker: Tracker, stored: list[Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -177,7 +177,9 @@ class Tracking(BaseModel):
         """The prepared column of each feature that it gives."""
         return {column.source: column.name for column in counted_columns(self.features)}
 
-    def table(self, answers: Sequence[Any], asked: Sequence[np.ndarray]) -> pa.Table:
+    def table(
+        self, answers: Sequence[Any], asked: Sequence[np.ndarray], shared: bool = False
+    ) -> pa.Table:
         """The features of some rows, from what each tracker read and each row's place in that."""
         columns: dict[str, Any] = {}
         counters, histories = self.features.counters, self.features.histories
@@ -187,7 +189,7 @@ class Tracking(BaseModel):
             for name, values in self._numbers(counter, self.trackers[place], seen, overall):
                 columns.setdefault(self._names[name], values)
         for place, history in enumerate(histories, len(counters)):
-            columns[self._names[history.output]] = answers[place].lists(asked[place])
+            columns[self._names[history.output]] = answers[place].lists(asked[place], shared)
         return pa.table(columns)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
-from clickrank.pipeline.preprocessing.fields import Fields
+from clickrank.pipeline.preprocessing.fields import Fields, is_missing
 from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks
 
 IDS_A_RANGE = 16_000_000
@@ -47,7 +47,7 @@ class Counts:
         shared = cluster.share(fields)
         tables = list(dict.fromkeys(field.table for field in fields.tallied))
         pieces = [
-            cluster.submit(_count, shared, blocks, ranges, split.aggregated, results=ranges)
+            cluster.submit(_count, shared, blocks, ranges, split.aggregated, results=ranges + 1)
             for split in splits
             for blocks in split.tasks()
         ]
@@ -57,6 +57,7 @@ class Counts:
             )
             for index in range(ranges)
         ]
+        missing = [piece[-1] for piece in pieces]
         del pieces  # lets Ray free them as soon as they are merged
         # Each table is a separate result, so that taking one does not fetch all the others.
         self._ranges = {
@@ -67,6 +68,9 @@ class Counts:
             for spectrum, *_ in merged:
                 self._spectra.append(cluster.get(spectrum))
                 update(len(self._spectra))
+        names = set().union(*map(cluster.get, missing))
+        self.seen_missing = {f for f, column in fields.column_names.items() if column in names}
+        """The features that are missing in any row, which the same pass finds."""
 
     def spectrum(self, table: str) -> Counted:
         """Returns each count that occurs (in the place of `hashes`), and how many ids have it.
@@ -91,15 +95,21 @@ def merge(many: Sequence[Counted]) -> Counted:
     return Counted(hashes[firsts], np.add.reduceat(counts, firsts))
 
 
-def _count(
-    fields: Fields, blocks: list[Block], ranges: int, aggregated: bool
-) -> list[dict[str, Counted]]:
-    """Counts the ids in the blocks. Returns every table's counts for each hash range."""
+def _count(fields: Fields, blocks: list[Block], ranges: int, aggregated: bool) -> list[Any]:
+    """Counts the ids in the blocks.
+
+    Returns every table's counts for each hash range, and then the columns with a missing value.
+    """
     held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.tallied}
     counted: dict[str, list[Counted]] = {table: [] for table in held}
     repeats: dict[str, list[np.ndarray]] = {table: [] for table in held}
-    held_ids, columns = 0, fields.id_columns + ["out_of"] * aggregated
+    # A history is empty at first, and is too long to read only to learn that.
+    named = fields.column_names.items()
+    watched = {column for name, column in named if name not in fields.history_names}
+    missing = {fields.column_names[name] for name in fields.history_names}
+    held_ids, columns = 0, [*fields.id_columns, *sorted(watched)] + ["out_of"] * aggregated
     for left, table in enumerate(read_blocks(blocks, columns), 1 - len(blocks)):
+        missing |= {name for name in watched - missing if is_missing(table[name]).any()}
         for field, bags in zip(fields.tallied, fields.bags(table), strict=True):
             held[field.table].append(bags.hashes)
             held_ids += len(bags.hashes)
@@ -118,7 +128,7 @@ def _count(
         cuts = np.searchsorted(whole.hashes, bounds)
         for into, *arrays in zip(by_range, *(np.split(a, cuts) for a in whole), strict=True):
             into[name] = Counted(*arrays)
-    return by_range
+    return [*by_range, missing]
 
 
 def _reduced(hashes: np.ndarray, repeats: list[np.ndarray]) -> Counted:

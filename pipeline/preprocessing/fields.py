@@ -1,11 +1,12 @@
 """Turns prepared columns into a model's fields: bags of id hashes, and scaled numbers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from clickrank.models.layout import NUMBERS
@@ -18,7 +19,7 @@ from clickrank.pipeline.config.features import (
     TableOptions,
 )
 from clickrank.pipeline.config.tracked import HistorySettings
-from clickrank.pipeline.encoding import times
+from clickrank.pipeline.encoding import ids, times
 from clickrank.pipeline.encoding.columns import column_of, feature_columns, weights_name
 from clickrank.pipeline.encoding.hashing import GOLDEN, combine, mix
 from clickrank.pipeline.encoding.numbers import LARGEST
@@ -70,6 +71,16 @@ class IdField(NamedTuple):
     table: str
     options: TableOptions
     weighted: bool
+
+
+def is_missing(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Marks the rows of a prepared column that have no value, or an empty list."""
+    if pa.types.is_list(column.type):
+        return np.asarray(pc.list_value_length(column)) == 0
+    values = column.to_numpy()
+    if values.dtype.kind == "f":
+        return np.isnan(values)
+    return (values == ids.MISSING) | (values == times.MISSING)
 
 
 def code_hashes(codes: np.ndarray) -> np.ndarray:
@@ -148,7 +159,8 @@ class Fields(BaseModel):
         return [(feature, scaling) for feature, scaling in pairs if feature.transform != "bucket"]
 
     @cached_property
-    def _column_names(self) -> dict[str, str]:
+    def column_names(self) -> dict[str, str]:
+        """Maps each of `all_features` to its prepared column."""
         return {f.name: column_of(f).name for f in self.all_features}
 
     @property
@@ -159,11 +171,11 @@ class Fields(BaseModel):
     def fill_dense(self, table: pa.Table, order: np.ndarray, into: dict[str, np.ndarray]) -> None:
         """Fills each dense group's [width, row] array, taking the table's rows in `order`."""
         features = [feature for feature, _ in self._valued]
-        raw = raw_numbers(table, [self._column_names[f.name] for f in features], order)
+        raw = raw_numbers(table, [self.column_names[f.name] for f in features], order)
         _standardize(signed_log(raw, features), self._scales, into[NUMBERS])
         at = len(self.number_names)
         for vector in reversed(self.vectors):
-            at, column = at - len(vector.mean), table[self._column_names[vector.feature.name]]
+            at, column = at - len(vector.mean), table[self.column_names[vector.feature.name]]
             into[NUMBERS][at : at + len(vector.mean)] = vector.scaled(column)[order].T
 
     @cached_property
@@ -181,7 +193,16 @@ class Fields(BaseModel):
 
     def named_bags(self, table: pa.Table, without: Collection[str] = ()) -> dict[str, Bags]:
         """Returns the bags by name, including those of numbers bucketed only for a cross."""
-        names, features = self._column_names, self.features
+        made = self.feature_bags(table, without)
+        for cross in self.features.crosses:
+            made[cross.name] = cross_bags(cross, [made[name] for name in cross.of])
+        return made
+
+    def feature_bags(
+        self, table: pa.Table | Mapping[str, pa.ChunkedArray], without: Collection[str] = ()
+    ) -> dict[str, Bags]:
+        """The same without the crosses. Each feature reads its own columns, of any length."""
+        names, features = self.column_names, self.features
         made = {
             f.name: _sparse(f, table, names[f.name])
             for f in features.sparse
@@ -191,12 +212,10 @@ class Fields(BaseModel):
             if any(feature is other for other in self._bucketed):
                 codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling.edges)
                 made[feature.name] = Bags(code_hashes(codes))
-        for cross in features.crosses:
-            made[cross.name] = _cross(cross, [made[name] for name in cross.of])
         return made
 
 
-def _cross(cross: Cross, factors: list[Bags]) -> Bags:
+def cross_bags(cross: Cross, factors: list[Bags]) -> Bags:
     if cross.max_length is None and any(bags.lengths is not None for bags in factors):
         most = np.prod([bags.sizes() for bags in factors], axis=0, dtype=float).max(initial=0)
         if most > MAX_LIST_LENGTH:
@@ -301,6 +320,10 @@ def crossed(left: Bags, right: Bags, most: int | None) -> Bags:
     """Returns the cross of two fields: an id for each pair, weighted by the product of weights."""
     if left.lengths is None and right.lengths is None:
         return Bags(combine(left.hashes, right.hashes))
+    many, one = (right, left) if left.lengths is None else (left, right)
+    if one.lengths is None and one.weights is None and not most:  # there is no need to pair
+        hashes = (many.hashes, one.hashes.repeat(many.sizes()))
+        return many._replace(hashes=combine(*(hashes if many is left else hashes[::-1])))
     i, j, lengths = pairing(left, right, most)
     given = [b.weights[at] for b, at in ((left, i), (right, j)) if b.weights is not None]
     weights = reduce(np.multiply, given) if given else None

@@ -40,15 +40,22 @@ def fit(
     features: FeatureSettings, data: DataSettings, train: Split, folder: str, cluster: Cluster
 ) -> Fitted:
     """Fits on the training split and stores the result, or loads an equal fit from before."""
-    links = {} if data.one_plain_label else fit_links(data, train)
+    links = fit_links(data, train)
     # These are added only where set, so that the fits that format 1 stored are still found.
     key = storage.digest(
         features, train.identity, *filter(None, [links, data.position, train.counted])
     )
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
+    fields = fit_fields(features, train, cluster)
+    outcomes = {"links": links, "positions": fit_positions(data, train)}
+    counts, new = Counts(fields, [train], cluster), _new_shares(fields, train)
+    return _fit_ids(key, fields, outcomes, counts, new, folder, None)
+
+
+def fit_fields(features: FeatureSettings, train: Split, cluster: Cluster) -> Fields:
     cluster.expect(train.rows * len(features.names))
-    fields = Fields(
+    return Fields(
         features=features.flat,
         scalings=fit_scalings(features.flat.dense, train, cluster),
         vectors=[fit_vector(feature, train) for feature in features.vectors],
@@ -61,18 +68,16 @@ def fit(
             if [feature.source] == list(map(features.source_of, counter.by))
         },
     )
-    outcomes = {"links": links, "positions": fit_positions(data, train)}
-    counts, new = Counts(fields, [train], cluster), _new_shares(fields, train)
-    return _fit_ids(key, fields, outcomes, counts, new, folder, None)
 
 
 def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Cluster) -> Fitted:
     """Fits a new id map on recent rows, for a model that continues from `previous`.
 
-    The number statistics and links stay as they were, and an id that still has a row of its own
-    keeps the same one, so that the trained weights keep their meaning.
+    The number statistics and links stay as `previous` has them. In each table that it lists, an id
+    that still has a row of its own keeps the same one, so that the trained weights keep their
+    meaning.
     """
-    key = storage.digest(previous.key, [split.identity for split in recent], *recent[-1].counted)
+    key = storage.digest(previous, [split.identity for split in recent], *recent[-1].counted)
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     known = (previous, id_map.fetch_slots(slots_uri(folder, previous.key), previous.slots))
@@ -132,7 +137,7 @@ def _fit_ids(
             0 if options.hash_size else options.max_ids or features.max_ids,
             options.hash_size,
             new_shares.get(name, 0),
-            known and (known[0].tables[name], known[1]),
+            (known[0].tables[name], known[1]) if known and name in known[0].tables else None,
         )
         for name, options in table_options(features).items()
     ]
@@ -159,6 +164,7 @@ def _fit_ids(
         tables=tables,
         slots=written,
         checksum=checksum.hexdigest(),
+        seen_missing=sorted(counts.seen_missing.union((known and known[0].seen_missing) or ())),
     )
     storage.save(fitted_uri(folder, key), fitted)
     own, distinct = (sum(getattr(t, n) for t in tables.values()) for n in ("own_rows", "distinct"))

@@ -36,6 +36,11 @@ class Fitted(storage.Stored):
     tables: dict[str, TableMap]
     slots: int
     checksum: str
+    seen_missing: list[str] | None = None
+    """The features that were missing in some training row, of this fit or of one that it follows.
+
+    A caller may leave those out. It is None in a fit of format 1, which did not record them.
+    """
 
     def verify(self, slots: np.ndarray, uri: str) -> None:
         if xxhash.xxh3_128_hexdigest(slots.view(np.uint8).data) != self.checksum:

@@ -44,7 +44,8 @@ def fit_positions(data: DataSettings, train: Split) -> Positions | None:
 
 
 def fit_links(data: DataSettings, train: Split) -> dict[str, Link]:
-    pairs = zip(data.all_labels, train.totals, strict=True)
+    """One plain label needs none."""
+    pairs = () if data.one_plain_label else zip(data.all_labels, train.totals, strict=True)
     return {label.name: _link(label, totals) for label, totals in pairs}
 
 

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.features import MAX_TABLE_ROWS
-from clickrank.pipeline.encoding import ids, times
 from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.preprocessing import id_map
+from clickrank.pipeline.preprocessing.fields import is_missing
 from clickrank.pipeline.preprocessing.fit import fit
 from clickrank.pipeline.preprocessing.fitted import Fitted, slots_uri
 from clickrank.pipeline.preprocessing.id_search import own_rows
@@ -36,15 +35,7 @@ class FeatureProfile(NamedTuple):
 
 
 def missing_share(column: pa.ChunkedArray) -> float:
-    if pa.types.is_list(column.type):
-        return float(np.mean(pc.list_value_length(column).to_numpy() == 0))
-    values = column.to_numpy()
-    empty = (
-        np.isnan(values)
-        if values.dtype.kind == "f"
-        else np.isin(values, [ids.MISSING, times.MISSING])
-    )
-    return float(empty.mean())
+    return float(is_missing(column).mean())
 
 
 def profile(config: Config, splits: Splits, cluster: Cluster) -> Iterator[FeatureProfile]:

@@ -15,10 +15,12 @@ from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.preprocessing.id_search import own_rows
 
 
-def with_synonyms(encoder: Encoder, fitted: Fitted, slots_uri: str) -> Encoder:
+def with_synonyms(encoder: Encoder, fitted: Fitted, slots: str | np.ndarray) -> Encoder:
+    """`slots` is the id map, or its URI."""
     if not encoder.format_1_rules:
         return encoder
-    synonyms, opened = {}, id_map.fetch_slots(slots_uri, fitted.slots)
+    opened = id_map.fetch_slots(slots, fitted.slots) if isinstance(slots, str) else slots
+    synonyms = {}
     for feature in (feature for feature in fitted.fields.features.sparse if not feature.part):
         table = fitted.tables[feature.table or feature.name]
         found: dict[str, str] = {}

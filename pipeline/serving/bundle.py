@@ -1,8 +1,12 @@
 """A bundle: all that scoring needs, as JSON, safetensors and ONNX."""
 
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal, Self, TypeVar
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, Any, Literal, Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -20,6 +24,7 @@ from clickrank.pipeline.evaluation.calibration import Calibration
 from clickrank.pipeline.features.state import STATE, CountedState, StateIndex
 from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.preprocessing.synonyms import with_synonyms
+from clickrank.pipeline.serving.skew import TrainingFigures
 from clickrank.pipeline.sources.chunks import normalized_name
 from clickrank.pipeline.sources.files import RawFile
 from clickrank.pipeline.sources.formats import kind_of
@@ -52,6 +57,8 @@ class Origin(BaseModel):
     other_columns: list[str]
     """Columns that training read and scoring does not."""
     exported: str
+    trained: str | None = None
+    """When its checkpoint was saved. Format 1 did not record that."""
     clickrank: str
 
     @model_validator(mode="before")
@@ -84,6 +91,7 @@ class Bundle(storage.Stored):
     """With counters or histories that are built from the log, their state at its end."""
     events: Encoder | None = None
     """The encoder for logged rows that are to update that state."""
+    training: TrainingFigures = TrainingFigures()
     precision: Precision
     files: dict[str, File]
 
@@ -170,6 +178,10 @@ def format_of_logs(bundle: Bundle, file: RawFile, overrides: list[str]) -> FileF
 
 
 def write_file(uri: str, chunks: Iterable[Any]) -> File:
+    return _measured(chunks, partial(large_files.write, uri))
+
+
+def _measured(chunks: Iterable[Any], consume: Callable[[Iterator[Any]], object]) -> File:
     size, checksum = 0, xxhash.xxh3_128()
 
     def counted() -> Iterator[Any]:
@@ -179,21 +191,42 @@ def write_file(uri: str, chunks: Iterable[Any]) -> File:
             checksum.update(chunk)
             yield chunk
 
-    large_files.write(uri, counted())
+    consume(counted())
     return File(size=size, checksum=checksum.hexdigest())
+
+
+def _check(uri: str, found: File, expected: File) -> None:
+    if found.size != expected.size:
+        raise storage.Damaged(f"{uri} is damaged: it has the wrong size.")
+    if found.checksum != expected.checksum:
+        raise storage.Damaged(f"{uri} is damaged: its checksum is wrong.")
 
 
 def map_file(folder: str, bundle: Bundle, name: str, verify: bool) -> np.ndarray:
     """A file's bytes, memory-mapped. A remote one is first copied to a temporary file."""
     uri, expected = storage.join(folder, name), bundle.files[name]
     with large_files.on_disk(uri) as path, storage.reporting("read", uri):
-        if os.path.getsize(path) != expected.size:
-            raise storage.Damaged(f"{uri} is damaged: it has the wrong size.")
-        if verify:
+        found = File(size=os.path.getsize(path), checksum=expected.checksum)
+        if verify and found == expected:
             # Read, not mapped, so that checking a table does not make it resident.
-            checksum = xxhash.xxh3_128()
-            for chunk in storage.stream(path):
-                checksum.update(chunk)
-            if checksum.hexdigest() != expected.checksum:
-                raise storage.Damaged(f"{uri} is damaged: its checksum is wrong.")
+            found = _measured(storage.stream(path), partial(deque, maxlen=0))
+        _check(uri, found, expected)
         return large_files.mapped(path)
+
+
+def private_copies(folder: str, bundle: Bundle) -> dict[str, IO[bytes]]:
+    """Copies a bundle's files to temporary ones, and checks the copies. The caller closes them.
+
+    A mapped file shows whatever is written over it, and kills its process if it is cut short. These
+    have no names, so nobody can write to them, and they go when the last process has let them go.
+    """
+    with ExitStack() as exits:
+        copies: dict[str, IO[bytes]] = {}
+        for name, expected in bundle.files.items():
+            uri = storage.join(folder, name)
+            with storage.reporting(f"copy to {tempfile.gettempdir()} the file", uri):
+                copies[name] = copy = exits.enter_context(tempfile.TemporaryFile())
+                _check(uri, _measured(large_files.stream(uri), copy.writelines), expected)
+                copy.flush()
+        exits.pop_all()
+        return copies

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from clickrank.pipeline.errors import UserError, excerpt, printable, suggestion
-from clickrank.pipeline.sources import Wanted, dicts, nested
+from clickrank.pipeline.encoding import shared
+from clickrank.pipeline.encoding.context import ParseContext
+from clickrank.pipeline.errors import UserError, printable
+from clickrank.pipeline.sources import Wanted, dicts, mixed, nested
 from clickrank.pipeline.sources.chunks import match_columns
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
 
@@ -23,14 +26,10 @@ class BadRow(UserError):
         return printable(f"Row {self.row}: {self.reason}{'' if self.reason[-1] in '.?' else '.'}")
 
 
-def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFrame, Hints]:
-    """Returns the wanted columns of the rows, and the hints that the encoder reads them with.
-
-    `harmless` lists keys that a row need not have, and that are known not to be misspelt features,
-    such as the label and the derived columns.
-    """
-    if isinstance(rows, Sequence) and not isinstance(rows, str):
-        return _from_dicts(rows, wanted, harmless), dicts.HINTS
+def as_frame(rows: Any, wanted: Wanted) -> tuple[pl.DataFrame, Hints]:
+    """Returns the wanted columns of the rows, and the hints that the encoder reads them with."""
+    if is_dicts(rows):
+        return _from_dicts(rows, wanted), dicts.HINTS
     if type(rows).__module__.startswith("pandas"):
         try:
             rows = pa.Table.from_pandas(rows, preserve_index=False)
@@ -40,7 +39,7 @@ def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFram
                 list(map(str, rows.columns)),
                 "The table",
             )
-            return _from_dicts(rows.to_dict("records"), wanted, set(rows.columns)), dicts.HINTS
+            return _from_dicts(rows.to_dict("records"), wanted), dicts.HINTS
     if not isinstance(rows, pl.DataFrame | pa.Table | pa.RecordBatch):
         raise TypeError(
             f"expected a list of dicts, or a pandas, Polars or Arrow table: {type(rows)}"
@@ -49,76 +48,75 @@ def as_frame(rows: Any, wanted: Wanted, harmless: set[str]) -> tuple[pl.DataFram
     return nested.select(rows, paths), NO_HINTS
 
 
+def is_dicts(rows: Any) -> bool:
+    return isinstance(rows, Sequence) and not isinstance(rows, str)
+
+
+def keys_of(rows: Sequence[Any]) -> set[str]:
+    """The keys that any of the rows has. It refuses a row that is not a mapping."""
+    for index, row in enumerate(rows):
+        if not isinstance(row, dict | Mapping):  # the first is much quicker to check
+            raise BadRow(index, "it is not a mapping of features to values")
+    return set().union(*rows)
+
+
+def has(row: Mapping[str, Any], name: str) -> bool:
+    """Whether a row gives a column, flat or nested. A null object gives all its fields as null."""
+    if name in row or "." not in name:
+        return name in row
+    value: Any = row
+    for key in name.split("."):
+        if not isinstance(value, Mapping):
+            break
+        if key not in value:
+            return False
+        value = value[key]
+    return True
+
+
 def with_context(
     context: Mapping[str, Any],
     candidates: Sequence[Mapping[str, Any]],
     wanted: Wanted,
-    harmless: set[str],
-) -> tuple[pl.DataFrame, Hints]:
+    parsing: ParseContext,
+) -> pl.DataFrame:
     """Makes a row of each candidate, filled in from the context. A candidate's own value wins.
 
-    A feature that only the context gives is converted once and then repeated, to save time.
+    No value of the context is copied: the rows that take it share one cell.
     """
-    own = set().union(*candidates)
-    shared = [name for name in wanted.names if name in context and name not in own]
-    shared = [name for name in shared if "." not in name][: len(wanted.names) - 1]
-    rest = {key: value for key, value in context.items() if key not in shared}
-    others = wanted._replace(names=[name for name in wanted.names if name not in shared])
-    rows = [_merged(rest, candidate) for candidate in candidates] if rest else candidates
-    frame = _from_dicts(rows, others, harmless)
-    once = dicts.to_frame([context], {name: (name,) for name in shared})
-    return frame.hstack([cells.new_from_index(0, len(frame)) for cells in once]), dicts.HINTS
+    sent, columns, common = keys_of(candidates), [], []
+    for name in wanted.names:
+        in_context, in_candidates = has(context, name), _may_have(sent, name)
+        if in_context and in_candidates:
+            owned = np.array([has(candidate, name) for candidate in candidates])
+            own = [candidates[row] for row in np.flatnonzero(owned).tolist()]
+            cells = _cells([context, *own], name).to_frame()
+            columns += shared.share(cells, np.cumsum(owned) * owned, parsing)
+        elif in_context:
+            common.append(_cells([context], name))
+        elif in_candidates or name not in wanted.optional:
+            columns.append(_cells(candidates if in_candidates else [{}] * len(candidates), name))
+    columns += shared.share(pl.DataFrame(common), np.zeros(len(candidates), int), parsing)
+    return pl.DataFrame(columns or None, height=len(candidates))
 
 
-def _merged(context: Mapping[str, Any], candidate: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**context, **candidate}
-    if len(merged) < len(context) + len(candidate):
-        for key in context.keys() & candidate.keys():
-            if isinstance(context[key], Mapping) and isinstance(candidate[key], Mapping):
-                merged[key] = {**context[key], **candidate[key]}
-    return merged
+def _may_have(keys: set[str], name: str) -> bool:
+    return name in keys or name.partition(".")[0] in keys
 
 
-def _from_dicts(rows: Sequence[Any], wanted: Wanted, harmless: set[str]) -> pl.DataFrame:
+def _cells(rows: Sequence[Mapping[str, Any]], name: str) -> pl.Series:
+    if "." not in name:
+        return mixed.from_values(name, [row.get(name) for row in rows])
+    path = name.split(".")  # some rows may nest what others do not
+    values = [row[name] if name in row else dicts.value_at(row, path) for row in rows]
+    return mixed.from_values(name, values)
+
+
+def _from_dicts(rows: Sequence[Any], wanted: Wanted) -> pl.DataFrame:
     """Leaves out the optional columns that no row has."""
-    names, flat = set(wanted.names) - harmless, set()
-    for index, row in enumerate(rows):
-        if not isinstance(row, dict | Mapping):  # the first is much quicker to check
-            raise BadRow(index, "it is not a mapping of features to values")
-        if not names <= row.keys():
-            _check_spelling(index, row, names, harmless)
-            flat |= names & row.keys()
-        elif len(flat) < len(names):
-            flat = set(names)
-    if wanted.optional:
-        sent = set().union(*rows)
-        unsent = {n for n in wanted.optional - sent if n.partition(".")[0] not in sent}
-        wanted = wanted._replace(names=[n for n in wanted.names if n not in unsent] or wanted.names)
-    whole = flat | {
-        name for name in harmless if "." not in name or any(name in row for row in rows)
-    }
-    paths = {name: (name,) if name in whole else tuple(name.split(".")) for name in wanted.names}
-    if dotted := [name for name in flat if "." in name]:  # some rows may nest what others do not
-        rows = [{n: dicts.value_at(row, n.split(".")) for n in dotted} | dict(row) for row in rows]
-    return dicts.to_frame(rows, paths)
-
-
-def _check_spelling(
-    index: int, row: Mapping[str, Any], names: set[str], harmless: set[str]
-) -> None:
-    """Refuses a row that lacks a feature and has an unknown key, which may be it misspelt."""
-    keys = {".".join(path) for path in dicts.paths_in(row)} | (names & row.keys())
-    absent = names - keys
-    # A null object, or an object where a value belongs, is no misspelling.
-    strays = [
-        key
-        for key in sorted(keys - names - harmless)
-        if absent and not any(n.startswith(f"{key}.") or key.startswith(f"{n}.") for n in names)
-    ]
-    if strays:
-        key = next((key for key in strays if suggestion(key, absent)), strays[0])
-        hint = suggestion(key, absent) or f" If {min(absent)!r} is missing, send it as null."
-        raise BadRow(index, f"{excerpt(key)} is no feature of this model.{hint}")
+    sent = keys_of(rows) if wanted.optional else set()
+    names = [name for name in wanted.names if name not in wanted.optional or _may_have(sent, name)]
+    return pl.DataFrame([_cells(rows, name) for name in names] or None, height=len(rows))
 
 
 def as_dicts(rows: Any) -> Sequence[Mapping[str, Any]]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding import times
+from clickrank.pipeline.encoding import shared, times
 from clickrank.pipeline.encoding.encoder import KEPT, Encoder, is_usable
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.backfill import (
@@ -82,8 +82,19 @@ def with_counted(table: pa.Table, counted: pa.Table) -> pa.Table:
     """Adds the counters and histories to encoded rows, except where a row has brought its own."""
     for name in set(table.column_names) & set(counted.column_names):
         place = counted.column_names.index(name)
-        counted = counted.set_column(place, name, pc.coalesce(table[name], counted[name]))
+        counted = counted.set_column(place, name, _coalesced(table[name], counted[name]))
     return side_by_side(table, counted)
+
+
+def _coalesced(sent: pa.ChunkedArray, counted: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Arrow's own `coalesce` cannot merge dictionaries of lists."""
+    if not (pa.types.is_dictionary(sent.type) or pa.types.is_dictionary(counted.type)):
+        return pc.coalesce(sent, counted)
+    is_sent = sent.is_valid().to_numpy()
+    (own, places), (built, others) = shared.entries(sent.drop_null()), shared.entries(counted)
+    merged = len(own) + (np.arange(len(built)) if others is None else others.astype(np.int64))
+    merged[is_sent] = np.arange(len(own)) if places is None else places
+    return pa.DictionaryArray.from_arrays(merged, pa.concat_arrays([own, built]))
 
 
 class Replay:

@@ -1,44 +1,48 @@
 """Scores raw rows with a bundle."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickrank.pipeline.cluster import cores
 from clickrank.pipeline.config.load import checked_uri
-from clickrank.pipeline.encoding import joins
+from clickrank.pipeline.encoding import joins, shared
 from clickrank.pipeline.encoding.columns import Column, column_of
+from clickrank.pipeline.encoding.derive import Derivation
+from clickrank.pipeline.encoding.expansion import Expansion
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
 from clickrank.pipeline.evaluation.calibration import calibrated
 from clickrank.pipeline.features.event_stores import EventStore, MemoryStore, open_store
-from clickrank.pipeline.features.live import LiveState, Observed
-from clickrank.pipeline.loading.buffer import BufferSlice
-from clickrank.pipeline.loading.collator import Collator
+from clickrank.pipeline.features.live import LiveState, Observed, rehearse
+from clickrank.pipeline.features.state import STATE, CountedState
 from clickrank.pipeline.preprocessing.id_map import SLOT, shared_row_of
 from clickrank.pipeline.preprocessing.id_search import own_rows
+from clickrank.pipeline.preprocessing.synonyms import with_synonyms
 from clickrank.pipeline.serving.bundle import (
     HEAD,
     IDS,
     TABLES,
     Bundle,
-    encoder_of,
     find_bundle,
     map_file,
-    onnx_inputs,
-    state_of,
 )
 from clickrank.pipeline.serving.inputs import BadRow
+from clickrank.pipeline.serving.left_out import never_missing
+from clickrank.pipeline.serving.pooling import Pooler
 from clickrank.pipeline.serving.replay import with_counted
 from clickrank.pipeline.serving.row_encoder import Admit, EncodedRows, RowEncoder
+from clickrank.pipeline.serving.skew import Tally
 from clickrank.pipeline.serving.tables import BundleTables
 from clickrank.pipeline.sources import mixed
 
-POOLED_BYTES_AT_ONCE = 2 << 20
-ENCODED_BYTES_AT_ONCE = 32 << 20
+ROWS_AT_ONCE, IDS_A_SLICE = 1 << 15, 1 << 20
 ERRORS_ONLY = 3
 LARGEST_WEIGHT = 1e30
 
@@ -54,9 +58,9 @@ class BestCandidates(NamedTuple):
 class Scorer:
     """A loaded bundle, which scores raw rows. `clickrank.load` gives one.
 
-    It runs the encoder and the collator that training ran, pools rows from the memory-mapped
-    tables, and leaves the network to ONNX Runtime, so it needs neither torch nor Ray. Any number
-    of threads may use it at once.
+    It runs the encoder that training ran, and makes the same bags of ids. It pools rows from
+    the memory-mapped tables, and leaves the network to ONNX Runtime, so it needs neither torch nor
+    Ray. Any number of threads may use it at once.
     """
 
     def __init__(
@@ -66,33 +70,33 @@ class Scorer:
         threads: int | None = None,
         verify: bool = True,
         store: EventStore | None = None,
+        files: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.bundle = bundle
-        self._slots = map_file(folder, bundle, IDS, verify).view(SLOT)
-        self.encoder = encoder_of(folder, bundle)
-        files = (table.file for table in self.encoder.expansion.tables)
-        mapped = {f: joins.opened(pa.py_buffer(map_file(folder, bundle, f, verify))) for f in files}
+        """`files` are the bundle's, if the caller has mapped and checked them."""
+        if files is None:
+            files = {n: map_file(folder, bundle, n, verify or n == HEAD) for n in bundle.files}
+        self.bundle, self._slots = bundle, files[IDS].view(SLOT)
+        self.encoder = with_synonyms(bundle.encoder, bundle.fitted, self._slots)
+        side_tables = (table.file for table in self.encoder.expansion.tables)
+        mapped = {name: joins.opened(pa.py_buffer(files[name])) for name in side_tables}
         if mapped:
-            self.encoder = self.encoder.with_expansion(mapped=mapped)
+            self.encoder = self.encoder.with_expansion(mapped=mapped, folder=folder)
         known = {*bundle.origin.other_columns, *self.encoder.wanted.names}
-        self._rows = RowEncoder(self.encoder, known)
-        self.state = state_of(folder, bundle, verify)
+        self._rows = RowEncoder(self.encoder, known, never_missing(bundle, self.encoder))
+        self.state = CountedState.of(bundle.state, files[STATE]) if bundle.state else None
         meaning = bundle.events.meaning if bundle.events else None
         self.live = self.state and LiveState(self.state, store or MemoryStore(), meaning)
-        self.events = bundle.events and bundle.events.with_expansion(mapped=mapped)
-        self._events = RowEncoder(self.events, known) if self.events else None
-        self._collator = Collator(bundle.fitted, bundle.layout, self._slots)
-        self.tables = BundleTables(map_file(folder, bundle, TABLES, verify), bundle.layout)
+        self.events = events = bundle.events and bundle.events.with_expansion(mapped=mapped)
+        self._events = RowEncoder(events, known, never_missing(bundle, events)) if events else None
+        self.tables = BundleTables(files[TABLES], bundle.layout)
+        self._pooler = Pooler(bundle.fitted, bundle.layout, self._slots, self.tables)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or cores()
         options.log_severity_level = ERRORS_ONLY
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        head = map_file(folder, bundle, HEAD, verify=True).tobytes()
+        head = files[HEAD].tobytes()
         self._head = onnxruntime.InferenceSession(head, options, ["CPUExecutionProvider"])
         self._inputs = [given.name for given in self._head.get_inputs()]
-        self._rows_at_once = int(
-            np.clip(POOLED_BYTES_AT_ONCE // (4 * bundle.layout.width), 64, 4096)
-        )
 
     @classmethod
     def load(
@@ -117,17 +121,21 @@ class Scorer:
         """
         return self.predict_labels(rows)[self.bundle.layout.labels[0]]
 
-    def predict_labels(self, rows: Any, admit: Admit | None = None) -> dict[str, np.ndarray]:
+    def predict_labels(
+        self, rows: Any, admit: Admit | None = None, tally: Tally | None = None
+    ) -> dict[str, np.ndarray]:
         """Every label's prediction for each row: a probability, or a number's expected value."""
-        return self._predictions(self._rows.rows(rows, admit))
+        return self._predictions(self._rows.rows(rows, admit), tally)
 
-    def _predictions(self, encoded: EncodedRows | None) -> dict[str, np.ndarray]:
+    def _predictions(
+        self, encoded: EncodedRows | None, tally: Tally | None
+    ) -> dict[str, np.ndarray]:
         if encoded is None:
             return {label: np.empty(0) for label in self.labels}
         table, origins, one_request = encoded
         if self.live:
             table = with_counted(table, self.live.features(table, one_request))
-        predictions = self.predictions(table)
+        predictions = self.predictions(table, tally)
         if (unscored := ~np.isfinite(list(predictions.values())).all(axis=0)).any():
             raise BadRow(int(origins[unscored.argmax()]), "its numbers are too large to score")
         return predictions
@@ -163,6 +171,7 @@ class Scorer:
         candidates: Sequence[Mapping[str, Any]],
         k: int | None = None,
         weights: Mapping[str, float] | None = None,
+        tally: Tally | None = None,
     ) -> BestCandidates:
         """Does what `rank` does, and also gives the predictions behind the scores."""
         weights = weights or self.bundle.weights or {self.labels[0]: 1.0}
@@ -172,7 +181,7 @@ class Scorer:
                 raise UserError(f"weights: the model has no label {excerpt(name)}.{hint}")
             if not math.isfinite(weight) or abs(weight) > LARGEST_WEIGHT:
                 raise UserError(f"weights: {name!r} must be within {LARGEST_WEIGHT:g} of 0.")
-        found = self._predictions(self._rows.candidates(context, candidates))
+        found = self._predictions(self._rows.candidates(context, candidates), tally)
         scores = np.sum([weight * found[name] for name, weight in weights.items()], axis=0)
         best = np.argsort(-scores, kind="stable")[:k]
         return BestCandidates(
@@ -209,31 +218,51 @@ class Scorer:
             own >= 0, own, shared_row_of(hashes, np.uint64(described.shared_rows)).astype(np.int32)
         )
 
-    def predictions(self, table: pa.Table) -> dict[str, np.ndarray]:
+    def predictions(self, table: pa.Table, tally: Tally | None = None) -> dict[str, np.ndarray]:
         """Each label's predictions, for rows that are already encoded."""
-        links = self.bundle.layout.links
-        return {name: links[name].predictions(z) for name, z in self.logits_by_label(table).items()}
+        links, logits = self.bundle.layout.links, self.logits_by_label(table, tally=tally)
+        return {name: links[name].predictions(values) for name, values in logits.items()}
 
-    def logits_by_label(self, table: pa.Table, as_logged: bool = False) -> dict[str, np.ndarray]:
+    def logits_by_label(
+        self, table: pa.Table, as_logged: bool = False, tally: Tally | None = None
+    ) -> dict[str, np.ndarray]:
         """Calibrated logits, at the first position or, with `as_logged`, at the rows' own."""
         if not as_logged and "position" in table.schema.names:
             table = table.drop_columns("position")
-        # Looking ids up takes several times their size, which matters where lists are long.
-        step = max(len(table) * ENCODED_BYTES_AT_ONCE // max(table.nbytes, 1), 1)
-        starts = range(0, max(len(table), 1), step)
-        raw = np.concatenate([self._raw_logits(table.slice(at, step)) for at in starts], axis=1)
         links, calibrations = self.bundle.layout.links, self.bundle.calibrations
+        # The ONNX graph has its outputs in the order of the layout's labels.
+        found = [np.empty((len(links), 0), np.float32)]
+        for rows in _slices(table):
+            for given in self._pooler.batches(rows, tally):
+                found.append(np.array(self._head.run(None, {n: given[n] for n in self._inputs})))
+        raw = np.concatenate(found, axis=1)
         return calibrated(links, calibrations, dict(zip(links, raw, strict=True)))
 
-    def _raw_logits(self, table: pa.Table) -> np.ndarray:
-        """[label, row]. The ONNX graph has its outputs in the order of the layout's labels."""
-        buffer = self._collator.buffer(table)
-        logits = np.empty((len(self.bundle.layout.labels), len(table)), np.float32)
-        for first in range(0, len(table), self._rows_at_once):
-            stop = min(first + self._rows_at_once, len(table))
-            batch = self._collator.batch([BufferSlice(buffer, first, stop)], stop - first)
-            dense = {name: values.copy() for name, values in batch.dense.items()}
-            pooled = self.tables.pool(batch)
-            given = onnx_inputs(pooled, dense, batch.sequence_lengths, batch.positions)
-            logits[:, first:stop] = self._head.run(None, {n: given[n] for n in self._inputs})
-        return logits
+    def warm_up(self) -> None:
+        """Proves that the bundle scores, and runs each loop once so that it gets compiled.
+
+        The proof is on rows that are missing everything, and that skip the joins and expressions.
+        Any other value could be one that some column's parser or some expression refuses.
+        """
+        encoder = self.encoder
+        bare = encoder.model_copy(update={"derivation": Derivation(), "expansion": Expansion()})
+        nulls = pl.DataFrame(schema=dict.fromkeys(bare.sources, pl.String)).clear(2)
+        table = bare.encode(nulls)[0]
+        if self.state:
+            table = with_counted(table, rehearse(self.state).slice(0, len(table)))
+        if not np.isfinite(list(self.predictions(table).values())).all():
+            raise UserError("The model's scores are not finite.")
+        with suppress(UserError):
+            self._rows.rows([dict.fromkeys(encoder.wanted.names)], None)
+        with suppress(UserError):
+            self._rows.candidates(dict.fromkeys(encoder.wanted.names), [{}, {}])
+
+
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    """Looking ids up takes several times their size, which matters where lists are long."""
+    if len(table) <= ROWS_AT_ONCE and table.get_total_buffer_size() <= 8 * IDS_A_SLICE:
+        return iter([table] if len(table) else [])
+    lists = (column for column in table.columns if pa.types.is_list(column.type))
+    sizes = np.full(len(table), max(table.num_columns, IDS_A_SLICE // ROWS_AT_ONCE))
+    sizes += sum(pc.list_value_length(column).to_numpy() for column in lists)
+    return (table[run] for run in shared.runs(sizes, IDS_A_SLICE))

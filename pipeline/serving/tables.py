@@ -3,17 +3,18 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clickrank.models.layout import Layout, Table
+from clickrank.pipeline.encoding.shared import runs
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.jit import jit
-from clickrank.pipeline.loading.collator import NO_WEIGHTS, NumpyBatch
 from clickrank.pipeline.serving.bundle import Precision
 
+WIDENED_VALUES = 4 << 20
+"""Rows in fp16 or int8 are turned into fp32 about this many values at a time."""
 DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "I8": np.dtype("i1")}
 
 
@@ -88,33 +89,35 @@ class BundleTables:
         }
         self._rows = [tensors[f"{table.name}/rows"] for table in layout.tables]
         self._sides = [tensors.get(f"{table.name}/scale_and_linear") for table in layout.tables]
-        widths = [layout.tables[field.table].width for field in layout.fields]
-        self._columns = np.cumsum([0, *widths]).tolist()
-        self._tables = [field.table for field in layout.fields]
 
     def rows(self, table: int, rows: np.ndarray) -> np.ndarray:
         """The rows in fp32, however they are stored. Each is a vector, then its linear weights."""
         values, side = self._rows[table][rows].astype(np.float32), self._sides[table]
         return values if side is None else np.hstack([values * side[rows, :1], side[rows, 1:]])
 
-    def pool(self, batch: NumpyBatch) -> np.ndarray:
-        """[row, Layout.width], as the sharded tables give it in training."""
-        pooled = np.zeros((batch.lengths.shape[1], self._columns[-1]), np.float32)
-        start = 0
-        for field, stop in enumerate(accumulate(batch.totals)):
-            ids, table = batch.ids[start:stop], self._rows[self._tables[field]]
-            if table.dtype != np.float32:
-                table = self.rows(self._tables[field], ids)
-                table.flags.writeable = False  # like the map, so that one kernel serves both
-                ids = np.arange(len(ids), dtype=np.int32)
-            weights = NO_WEIGHTS if batch.id_weights is None else batch.id_weights[start:stop]
-            _pool(ids, batch.lengths[field], weights, table, pooled, self._columns[field])
-            start = stop
-        return pooled
+    def pool(
+        self,
+        table: int,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        weights: np.ndarray,
+        into: np.ndarray,
+        column: int = 0,
+    ) -> None:
+        """Adds each bag's table rows to its row of `into`, from `column` on."""
+        stored, start = self._rows[table], 0
+        if stored.dtype == np.float32:
+            return add_rows(ids, lengths, weights, stored, into, column)
+        for run in runs(lengths, WIDENED_VALUES // max(stored.shape[1], 1)):
+            own = slice(start, start := start + int(lengths[run].sum()))
+            widened = self.rows(table, ids[own])
+            widened.flags.writeable = False  # like the map, so that one kernel serves both
+            places = np.arange(len(widened), dtype=np.int32)
+            add_rows(places, lengths[run], weights[own], widened, into[run], column)
 
 
 @jit
-def _pool(
+def add_rows(
     ids: np.ndarray,
     lengths: np.ndarray,
     weights: np.ndarray,

@@ -38,6 +38,7 @@ from clickrank.pipeline.serving.bundle import (
     write_file,
 )
 from clickrank.pipeline.training.builder import build_network
+from clickrank.pipeline.training.figures import training_figures
 
 VALUES_AT_ONCE = 16 << 20
 
@@ -93,7 +94,9 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
             raise storage.Damaged(f"{uri} is damaged.")
     events = encoder.for_events(config.features, config.data.all_labels) if state else None
     read_in_training = {*encoder.wanted.names, *encoder.derivation.columns, *encoder.expansion.made}
-    encoder = encoder.for_scoring(config.features)
+    encoder = _timed(encoder.for_scoring(config.features), config.data.time)
+    saved = storage.find(checkpoints.uri(best.name))
+    trained_at = datetime.fromtimestamp(saved.modified_ns / 1e9, UTC) if saved else now
     bundle = Bundle(
         version=name,
         origin=Origin(
@@ -105,6 +108,7 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
             where=trained.encoder.derivation.where,
             other_columns=sorted(read_in_training - set(encoder.wanted.names)),
             exported=now.isoformat(timespec="seconds"),
+            trained=trained_at.isoformat(timespec="seconds"),
             clickrank=version("clickrank"),
         ),
         encoder=encoder,
@@ -114,12 +118,23 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
         weights=weights,
         state=state,
         events=events,
+        training=training_figures(config, fitted, index),
         precision=precision,
         files=files,
     )
     storage.save(storage.join(target, MANIFEST), bundle)
     _prune(target, name)
     return bundle
+
+
+def _timed(encoder: Encoder, time: str | None) -> Encoder:
+    """Lets a row leave out `data.time` where only its hour or weekday is read: that is now."""
+    kinds = {column.kind for column in encoder.columns if time in column.sources}
+    derived = encoder.derivation.columns
+    in_use = time in derived or any(time in expression.reads for expression in derived.values())
+    if encoder.expansion.time or kinds != {"date"} or in_use:
+        return encoder
+    return encoder.with_expansion(time=time, as_sent=True)
 
 
 def _from_the_log(

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import httpx
+import psutil
 
 from tests.support import services
 from tests.support.runs import CLICKRANK
@@ -24,3 +25,9 @@ def serving(bundle, log, *options):
             yield client
     finally:
         services.kill_tree(process)
+
+
+def family_of(client):
+    """The server's process, and then its workers."""
+    server = psutil.Process(client.process.pid)
+    return [server, *server.children()]

@@ -1,0 +1,41 @@
+"""Reads the limits of this process's container, which can be far below the host's size."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def cpu_quota() -> float:
+    """How many cores' worth of time the process may use, which is infinite with no quota."""
+    quotas = [math.inf]
+    for folder in _folders("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = (int(w) for n in names for w in (folder / n).read_text().split())
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas)
+
+
+def memory_limit() -> int:
+    """The bytes that the process may use: the host's, or its container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    """The process's cgroup and those above it, in version 2 or 1. The limits of each apply."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = OWN_CGROUPS.read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), CGROUPS / controller if controllers else CGROUPS
+            yield from (root / folder for folder in (own, *own.parents))
