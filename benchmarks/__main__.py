@@ -10,11 +10,13 @@ from benchmarks import (
     daily,
     data,
     labels,
+    overload,
     scale,
     scoring,
     shapes,
     shortcuts,
     training,
+    unattended,
 )
 
 ALL = {
@@ -23,8 +25,10 @@ ALL = {
         *(training.deep, training.shallow, training.without_bf16),
         *(training.precision, training.race, shortcuts.shortcuts),
         *(data.preprocessing, data.formats, data.reader, scoring.scoring),
+        overload.overload,
         *(commands.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
         *(accuracy.frappe, accuracy.movielens, daily.replay),
+        *(unattended.changes, unattended.side_tables),
         *(labels.census, labels.kuairand),
         *(counters.news, counters.feed, counters.attention, counting.counting, counting.events),
     )

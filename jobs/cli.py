@@ -156,6 +156,17 @@ def serve(
     max_body_mb: Annotated[float, typer.Option(min=0.001)] = 16,
     poll: Annotated[float, typer.Option(min=0.05, help="Seconds between looks at BUNDLE.")] = 2,
     threads: Annotated[int | None, typer.Option(min=1, help="For one request's head.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Processes that score. By default, one for each core.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a worker.")] = 128,
+    max_connections: Annotated[int, typer.Option(min=1)] = 1000,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds for a client to send or to read.")
+    ] = 30,
+    max_state_mb: Annotated[
+        float, typer.Option(min=0.001, help="For events, without --state.")
+    ] = 512,
     state: Annotated[
         str | None,
         typer.Option(
@@ -165,8 +176,10 @@ def serve(
 ) -> None:
     """Serve /predict, /rank and /events over HTTP, following changes to the bundle."""
     from clickrank.jobs import serve
+    from clickrank.pipeline.serving.admission import Limits
 
-    serve.main(bundle, host, port, max_rows, int(max_body_mb * 1e6), poll, threads, state)
+    limits = Limits(max_rows, int(max_body_mb * 1e6), queue, max_connections, timeout)
+    serve.main(bundle, host, port, limits, poll, threads, workers, state, max_state_mb * 1e6)
 
 
 @app.command()
@@ -217,11 +230,30 @@ def daily(
     accept: Annotated[
         list[str] | None, typer.Option(metavar="DAY", help="Take this day whatever the checks say.")
     ] = None,
+    retrain: Annotated[
+        list[str] | None, typer.Option(metavar="DAY", help="Train again on this corrected day.")
+    ] = None,
+    accept_settings: Annotated[
+        bool, typer.Option("--accept-settings", help="Publish an edited config without the gate.")
+    ] = False,
 ) -> None:
-    """Check, train on and publish each new partition."""
+    """Check, train on and publish each new partition. Exits with 3 if the live model is stale."""
     from clickrank.jobs import daily
 
-    daily.main(config, overrides or [], accept or [])
+    daily.main(config, overrides or [], accept or [], retrain or [], accept_settings)
+
+
+@app.command()
+def status(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    last: Annotated[int, typer.Option(min=0, help="Verdicts to show.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a monitor.")] = False,
+) -> None:
+    """Show the daily loop's live model and verdicts. Exits with 3 if that model is stale."""
+    from clickrank.jobs import status
+
+    status.main(config, overrides or [], last, as_json)
 
 
 @app.command()

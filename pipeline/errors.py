@@ -40,9 +40,15 @@ class Interrupted(Failure):
     exit_status = 143
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+class Stale(Failure):
+    """The daily loop's live model has fallen behind, so a person should look at it."""
+
+    exit_status = 3
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Returns a sentence that suggests the nearest of `known`, or "" if none is near."""
-    nearest = get_close_matches(word, list(known), n=1)
+    nearest = get_close_matches(word[:200], list(known), 1, cutoff)  # a key may be huge
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

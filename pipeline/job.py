@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from typing import Any
+from typing import Any, NamedTuple
 
 from clickrank.pipeline import defaults, ownership, progress, storage, workspace
 from clickrank.pipeline.checkpoints.index import Checkpoints, Trained
@@ -48,6 +48,7 @@ MAY_CHANGE = [
     *(f"train.{key}" for key in ("workers", "device", "precision", "timeout", "restarts")),
     *(f"data.join.*.{key}" for key in ("table", "format", "columns", "separator", "encoding")),
     "train.kernels",
+    "train.compile",
     "train.*checkpoint*",
     "sharding.tables*",
     "evaluation.*",
@@ -59,6 +60,17 @@ MAY_EXTEND = ["train.epochs", "train.patience"]
 RESTART = "Set another output, or add --restart to discard it."
 FORMAT_1_MAX_LENGTH = 256
 """Format 1 cut every list to this by default, and a model that was trained so goes on doing it."""
+
+
+class WarmStart(NamedTuple):
+    """Another run's checkpoint, whose weights a run starts with."""
+
+    output: str
+    checkpoint: str
+    tables: list[str] | None = None
+    """If the models differ, the tables whose ids still mean the same. The rest then starts anew."""
+    labels: Sequence[str] = ()
+    """If the models differ, the labels that still mean the same, whose linear weights are kept."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +92,10 @@ class Job:
     """How long it took to make."""
     lease: Lease | None = None
     """Only a job that holds the lease trains."""
-    start_from: tuple[str, str] | None = None
-    """The output and name of another run's checkpoint, whose weights this run starts with."""
+    start_from: WarmStart | None = None
+    whole_day: Split | None = None
+    """Rows from all times of day, on which calibration sets the level of the predictions. The daily
+    loop gives these, since its validation rows are all of one time of day."""
 
 
 def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None) -> Job:
@@ -191,7 +205,7 @@ def evaluating(config: Config) -> Iterator[None]:
 
 
 def _for_scoring(config: Config, trained: Trained) -> Config:
-    free = {key: value for key, value in flatten(config.model_dump()) if _matches(key, MAY_CHANGE)}
+    free = settings_under(config, MAY_CHANGE)
     for key in ("data.valid", "data.test"):
         if free[key] is None:  # they may have been named on the command line
             del free[key]
@@ -233,29 +247,43 @@ def for_evaluation(config: Config) -> Job:
     return Job(config, trained.chosen, manifest, splits, fitted)
 
 
+def settings_under(config: Config, patterns: list[str]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config.model_dump()) if _matches(key, patterns)}
+
+
 def _matches(key: str, patterns: list[str]) -> bool:
     return any(fnmatch(key, pattern) for pattern in patterns)
 
 
-def _refusal(config: Config, cause: str, remedy: str = RESTART) -> UserError:
-    return UserError(f"{config.output} holds a model trained with {cause}. {remedy}")
+def _refusal(config: Config, cause: str) -> UserError:
+    return UserError(f"{config.output} holds a model trained with {cause}. {RESTART}")
 
 
-def as_trained(
-    config: Config, trained: Trained, free: Sequence[str] = (), remedy: str = RESTART
-) -> Config:
+def as_trained(config: Config, trained: Trained) -> Config:
     """The config with the defaults that were chosen before, unless it differs in what matters."""
-    config = _with_lists_as_trained(defaults.filled(config, trained.chosen), trained)
+    config = with_earlier_defaults(config, trained)
+    if found := differences(config, trained):
+        raise _refusal(config, f"other settings ({listed(found)})")
+    return config
+
+
+def with_earlier_defaults(config: Config, trained: Trained) -> Config:
+    return with_lists_as_trained(defaults.filled(config, trained.chosen), trained)
+
+
+def differences(config: Config, trained: Trained, free: Sequence[str] = ()) -> dict[str, str]:
+    """Describes each change from the trained model's settings that matters, by dotted key."""
     old, new = map(_compared, (trained.config, config))
-    differences = [
-        f"{key}: {old.get(key)} -> {new.get(key)}"
+    return {
+        key: f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in {**old, **new}
         if old.get(key) != new.get(key) and not _matches(key, [*MAY_CHANGE, *MAY_EXTEND, *free])
-    ]
-    if differences:
-        more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
-        raise _refusal(config, f"other settings ({'; '.join(differences[:5])}{more})", remedy)
-    return config
+    }
+
+
+def listed(found: dict[str, str], most: int = 5) -> str:
+    more = [f"and {len(found) - most} more"] * (len(found) > most)
+    return "; ".join([*list(found.values())[:most], *more])
 
 
 def _compared(config: Config) -> dict[str, Any]:
@@ -267,14 +295,16 @@ def _compared(config: Config) -> dict[str, Any]:
     return dict(flatten(config.model_dump(mode="json"))) | {"train.monitor": f"{metric}{within}"}
 
 
-def _with_lists_as_trained(config: Config, trained: Trained) -> Config:
+def with_lists_as_trained(config: Config, trained: Trained) -> Config:
     """Features are lists if the training log declared them so, and it may have expired since."""
     config, before = config.model_copy(deep=True), trained.config.features
     features = config.features
-    for feature, earlier in zip(features.sparse, before.sparse, strict=False):
-        feature.is_list |= earlier.is_list and not feature.multi_valued
-    limited: list[Any] = [*zip(features.sparse, before.sparse, strict=False)]
-    limited += zip(features.crosses, before.crosses, strict=False)
+    lists = {feature.source for feature in before.sparse if feature.is_list}
+    for feature in features.sparse:
+        feature.is_list |= feature.source in lists and not feature.multi_valued
+    earlier: dict[str, Any] = {f.name: f for f in [*before.sparse, *before.crosses]}  # type: ignore[attr-defined]
+    later: list[Any] = [*features.sparse, *features.crosses]
+    limited = [(now, earlier[now.name]) for now in later if now.name in earlier]
     for now, then in limited if trained.encoder.format_1_rules else ():
         if now.max_length is None and then.max_length == FORMAT_1_MAX_LENGTH:
             now.max_length = FORMAT_1_MAX_LENGTH

@@ -87,21 +87,37 @@ def _clean_prepared(config: Config) -> None:
     # We cannot know all that the other users of a shared folder need.
     if storage.is_folder(storage.join(folder, SHARED_FITS)):
         return
-    stored = {entry.uri[len(folder) + 1 :] for entry in storage.list_files(folder)}
+    stored = stored_files(folder)
     latest = storage.load(storage.join(folder, MANIFEST), Manifest)
     if latest is None or ownership.is_held(output, "prepared"):
         return
     manifests = [manifest for manifest in (latest, trained_on(output)) if manifest]
-    named = [file for manifest in manifests for file in manifest.files]
-    encoders, journal = {file.encoder for file in named}, load_journal(folder)
-    reusable = {key: file for key, file in journal.files.items() if file.encoder in encoders}
-    if len(reusable) < len(journal.files):
+    encoders = {file.encoder for manifest in manifests for file in manifest.files}
+    reusable = [file for file in load_journal(folder).files.values() if file.encoder in encoders]
+    needed = {name for file in reusable for name in file.stored_names}
+    delete_unneeded(output, folder, stored, needed.union(*map(needed_by, manifests)))
+
+
+def stored_files(folder: str) -> set[str]:
+    return {entry.uri[len(folder) + 1 :] for entry in storage.list_files(folder)}
+
+
+def needed_by(manifest: Manifest) -> set[str]:
+    """The names of the manifest's parts, side tables and counting pass in the prepared folder."""
+    needed = {name for file in manifest.files for name in file.stored_names}
+    needed |= {table.file for table in manifest.encoder.expansion.tables}
+    return needed | ({manifest.counted} if manifest.counted else set())
+
+
+def delete_unneeded(output: str, folder: str, stored: set[str], needed: set[str]) -> None:
+    """Deletes those of the `stored` files that clickrank wrote and that `needed` does not name."""
+    journal = load_journal(folder)
+    kept = {key: f for key, f in journal.files.items() if needed.issuperset(f.stored_names)}
+    if len(kept) < len(journal.files):
         # The journal is saved first, so that a command that starts now does not count on parts
         # that are about to be deleted.
-        storage.save(storage.join(folder, JOURNAL), Journal(files=reusable))
-    needed = {name for file in (*named, *reusable.values()) for name in file.stored_names}
-    needed |= {table.file for m in manifests for table in m.encoder.expansion.tables}
-    passes = {None, *(manifest.counted for manifest in manifests)}
+        storage.save(storage.join(folder, JOURNAL), Journal(files=kept))
+    passes = {None, *needed}
     unneeded = [
         name
         for name in stored - needed

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -15,60 +16,20 @@ from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.index import Checkpoints
 from clickrank.pipeline.daily import loop
 from clickrank.pipeline.daily.partitions import find_partitions
-from clickrank.pipeline.daily.releases import Releases
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.serving.follower import Follower
-from clickrank.pipeline.training import export
-from clickrank.pipeline.training.loop import Trainer
-from tests.support.logs import make_log, small
+from tests.support import days
+from tests.support.days import (
+    ROWS,
+    config_in,
+    current,
+    day_log,
+    land,
+    one_onnx_export_for_each_set_of_weights,  # noqa: F401
+    run,
+    without_training,
+)
 from tests.support.runs import assert_same_tensors, cli, metrics_of, saved, tensors_of
-
-ROWS = 3000
-
-
-def day_log(day):
-    """Every day, the sixty active users move on by twenty."""
-    return make_log(ROWS, seed=day, start=1_700_000_000 + 86_400 * day, first_user=20 * day)
-
-
-def land(folder, day, frame=None, complete=True):
-    partition = folder / f"logs/day={day}"
-    partition.mkdir(parents=True, exist_ok=True)
-    (day_log(day) if frame is None else frame).write_csv(partition / "part-0.csv")
-    if complete:
-        (partition / "_SUCCESS").touch()
-
-
-def config_in(folder, **changes):
-    settings = {"model__name": "fm", "data__time": "time", "daily__id_days": 2, "train__epochs": 3}
-    return small(folder / "logs", folder / "out", **settings | changes)
-
-
-def run(folder, accept=(), **changes):
-    return {
-        v.day: v.reasons or v.status
-        for v in loop.run_days(config_in(folder, **changes), list(accept))
-    }
-
-
-def current(folder):
-    releases = Releases(str(folder / "out"))
-    return releases.uri(releases.current().folder)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_onnx_export_for_each_set_of_weights():
-    """Exporting takes seconds, and these tests train the same days over and over."""
-    real, exported = export._to_onnx, {}
-
-    def cached(network, checkpoint):
-        key = str([tensor.tolist() for tensor in network.state_dict().values()])
-        if key not in exported:
-            exported[key] = real(network, checkpoint)
-        return exported[key]
-
-    with patch.object(export, "_to_onnx", cached):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +73,7 @@ def test_ids_come_and_go_while_the_others_keep_their_state(tmp_path):
     run(tmp_path, **budget)
     before, old = clickrank.load(tmp_path / "out/current"), tensors_of(current(tmp_path))
     land(tmp_path, 3)
-    with patch.object(Trainer, "_train", lambda self, batches, last: skip_training(self, last)):
+    with without_training():
         assert run(tmp_path, ["day=3"], **budget) == {"day=3": "published"}
     after, new = clickrank.load(tmp_path / "out/current"), tensors_of(current(tmp_path))
     assert before.bundle.fitted.fields == after.bundle.fitted.fields  # frozen statistics
@@ -120,18 +81,15 @@ def test_ids_come_and_go_while_the_others_keep_their_state(tmp_path):
     for user in ("u45", "u65", "u100"):  # kept, kept and promoted
         assert after.embedding("user", user).tolist() == before.embedding("user", user).tolist()
     assert (
-        before.embedding("user", "u2").tolist() != shared == after.embedding("user", "u2").tolist()
+        before.embedding("user", "u22").tolist()
+        != shared
+        == after.embedding("user", "u22").tolist()
     )
     described = after.bundle.fitted.tables["user"]
     assert described.rows <= 101 and before.embedding("user", "u100").tolist() == shared
     rows = min(len(old["tables/user/adagrad"]), described.rows)
     changed = (new["tables/user/adagrad"][:rows] != old["tables/user/adagrad"][:rows]).any(axis=1)
     assert 5 < changed.sum() <= 25 and np.ptp(new["tables/user/adagrad"][:rows][changed]) == 0
-
-
-def skip_training(trainer, last):
-    trainer._at.step, trainer._rows = last, 1
-    trainer._sync(True, True)
 
 
 SPOILT = {
@@ -194,8 +152,83 @@ def test_rollback_moves_weights_back_and_serve_follows(history, tmp_path):
     land(tmp_path, 3, day_log(2))
     assert run(tmp_path) == {"day=3": "published"}
     assert_same_tensors(model_of(history, 2), current(tmp_path))
-    with pytest.raises(UserError, match=r"model\.name: fm -> lr"):
-        land(tmp_path, 4) or run(tmp_path, model__name="lr")
+
+
+def test_a_corrected_day_is_trained_again_as_if_it_had_been_right(history, tmp_path, capsys):
+    faulty = day_log(2).with_columns(pl.col("age").shuffle(0))
+    for day in range(3):
+        land(tmp_path, day, faulty if day == 2 else None)
+    run(tmp_path)
+    land(tmp_path, 2)
+    assert run(tmp_path) == {} and "--retrain" in capsys.readouterr().err
+    assert run(tmp_path, retrain=["day=2"]) == {"day=2": "published"}
+    assert_same_tensors(model_of(history, 2), current(tmp_path))
+
+
+def test_a_correction_is_checked_and_replays_the_days_since(tmp_path):
+    run = partial(days.run, daily__id_days=3)
+    for day in range(3):
+        land(tmp_path, day)
+    run(tmp_path)
+    # A correction is checked as any day is, and one that fails leaves the day as it was.
+    land(tmp_path, 1, day_log(1).with_columns(item=None))
+    assert "item is missing" in run(tmp_path, retrain=["day=1"])["day=1"][0]
+    assert run(tmp_path) == {}
+    for day in (1, 0):  # the first has a release before it, and the second has none
+        land(tmp_path, day)
+        assert run(tmp_path, retrain=[f"day={day}"]) == {f"day={day}": "published"}
+        assert metrics_of(current(tmp_path))["train"]["rows"] == pytest.approx(
+            (2.9 - 0.9 * day) * ROWS, abs=2
+        )
+
+
+def test_a_day_that_was_rolled_back_is_taken_again_once_it_is_corrected(history, tmp_path):
+    land(tmp_path, 0)
+    land(tmp_path, 1, day_log(1).with_columns(pl.col("age").shuffle(0)))
+    run(tmp_path)
+    rollback.main(str(saved(config_in(tmp_path), tmp_path)), [])
+    assert run(tmp_path) == {}
+    land(tmp_path, 1)
+    assert run(tmp_path) == {"day=1": "published"}
+    assert_same_tensors(model_of(history, 1), current(tmp_path))
+    assert len(list(tmp_path.glob("out/days/day=1*/bundle/bundle.json"))) == 1
+
+
+def test_a_time_that_holds_only_dates_holds_out_the_last_rows(tmp_path):
+    for day in (0, 1):
+        # A few rows are dated the day before, as they are where a log's days are not UTC's.
+        dates = [f"2024-05-0{day + 1 + (row >= 20 * day)}" for row in range(ROWS)]
+        land(tmp_path, day, day_log(day).with_columns(time=pl.Series(dates)))
+    assert list(run(tmp_path).values()) == ["published"] * 2
+    assert metrics_of(current(tmp_path))["valid"]["rows"] == ROWS // 10
+
+
+def test_old_prepared_days_are_deleted_but_not_what_a_rollback_needs(tmp_path):
+    def parts():
+        return {path.name for path in tmp_path.glob("out/prepared/*.parquet")}
+
+    settings = {"daily__keep_releases": 2, "model__name": "lr"}
+    land(tmp_path, 0)
+    run(tmp_path, **settings)
+    (first,), mine = parts(), f"{'a' * 32}.parquet"
+    day_log(0).write_parquet(tmp_path / "out/prepared" / mine)
+    for day in range(1, 5):
+        land(tmp_path, day, day_log(day).with_columns(item=None) if day == 2 else None)
+    run(tmp_path, **settings)
+    assert len(parts()) == 4 and mine in parts() and first not in parts()
+    assert len(list(tmp_path.glob("out/prepared/_fitted/*/ids.bin"))) == 2
+    shutil.rmtree(tmp_path / "logs")
+    rollback.main(str(saved(config_in(tmp_path, **settings), tmp_path)), [])
+    land(tmp_path, 5, day_log(4))
+    assert run(tmp_path, **settings) == {"day=5": "published"}
+
+
+def test_a_shared_prepared_folder_is_left_alone(tmp_path):
+    for day in range(3):
+        land(tmp_path, day)
+    shared = {"data__prepared": str(tmp_path / "shared"), "model__name": "lr"}
+    run(tmp_path, daily__id_days=1, daily__keep_releases=1, **shared)
+    assert len(list(tmp_path.glob("shared/*.parquet"))) == 3
 
 
 class Killed(BaseException):
@@ -223,7 +256,7 @@ def test_a_kill_at_any_write_leaves_a_whole_bundle_and_a_rerun_finishes(history,
                 break
             except Killed:
                 kills += 1
-                assert 0 < clickrank.load(tmp_path / "out/current").predict([{}])[0] < 1
+                assert 0 < clickrank.load(tmp_path / "out/current").predict(day_log(2)[:1])[0] < 1
     assert kills > 20 and run(tmp_path) == {}
     assert_same_tensors(model_of(history, 1), current(tmp_path))
 

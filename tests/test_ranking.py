@@ -154,7 +154,7 @@ def test_any_metric_can_stop_training(count, log, ranks, tmp_path):
 def test_the_gate_rejects_a_better_auc_that_ranks_worse(moods):
     folder, config = moods
     export(str(folder / "item"), str(folder / "bundle"))
-    current = clickrank.load(folder / "bundle")
+    current = gate.Rival(clickrank.load(folder / "bundle"))
     train(new := config("gated", ["item", "mood"], model__linear_features=["mood"]))
     held_out = job_of(new).splits.valid
     assert [r.split()[1] for r in gate.objections(new, current, held_out)] == ["request_auc"]

@@ -95,3 +95,10 @@ def test_a_format_1_daily_output_takes_a_day_of_typed_json_and_rolls_back(conven
     assert scorer.predict(alone[:1]) == scorer.predict(alone[1:])
     rollback.main("run.yaml", ["output=daily"])
     np.testing.assert_array_equal(clickrank.load("daily/current").predict(conventions), before)
+
+
+def test_a_format_1_daily_output_takes_a_new_model_and_keeps_its_tables(conventions, capsys):
+    daily.main("run.yaml", ["output=daily", "model.name=dcn"], [], accept_settings=True)
+    shown = capsys.readouterr()
+    assert "challenger on day=2: published" in shown.out and "Keeping 6 of 6 tables" in shown.err
+    assert clickrank.load("daily/current").bundle.origin.model == "dcn"

@@ -8,6 +8,10 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 3
+      podFailurePolicy:  # a mistake (2) or a stale model (3) needs a person, and a retry cannot help
+        rules:
+          - action: FailJob
+            onExitCodes: {containerName: daily, operator: In, values: [2, 3]}
       template:
         spec:
           restartPolicy: Never

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from clickrank.models.catalogue import MODELS, spec_of
 from clickrank.models.settings import ModelSettings, Settings, Share
@@ -65,7 +65,8 @@ class DailySettings(Settings):
     """The `daily` section: how `clickrank daily` checks, trains on and publishes each new day.
 
     The loop runs unattended, so most keys are limits that keep a broken day of logs, or a worse
-    model, from being published. The "baseline" is the latest accepted days.
+    model, from being published. The "baseline" is the latest accepted days. With hourly partitions,
+    a key that counts days still counts whole days.
     """
 
     delay_minutes: NonNegativeFloat | None = None
@@ -80,7 +81,7 @@ class DailySettings(Settings):
     """How many passes to make over each new day. The first day uses `train.epochs` instead."""
     id_days: PositiveInt = 14
     """Ids are counted over this many of the latest accepted days. An id that is not seen in them
-    gives up its embedding row.
+    gives up its embedding row. Older days' prepared files are deleted.
     """
     baseline_days: PositiveInt = 7
     """How many of the latest accepted days form the baseline that a new day is checked against."""
@@ -105,6 +106,18 @@ class DailySettings(Settings):
     tolerance: NonNegativeFloat = 0.0
     """How much worse than the current model a new one may be, in each of those metrics and after
     allowing for chance, and still be published. For RMSE and MAE it is a share of the value.
+    """
+    lasting_days: PositiveInt = 3
+    """A change in the number of rows, in a label's mean or in a feature is learnt once it has held
+    for this many days in a row, together with the days that were held back for it.
+    """
+    replay_days: PositiveInt = 7
+    """After an edit to the config, the new model trains on this many of the latest accepted days,
+    but on no more than `id_days`.
+    """
+    stale_days: PositiveFloat = 2
+    """The live model is stale once this many later days are not in it, or it is this many days old.
+    `daily` and `status` then exit with status 3.
     """
     keep_releases: PositiveInt = 7
     """How many published days keep their weights for `rollback`, including the current one."""

@@ -1,19 +1,22 @@
 """Checks, on a day's held-out rows, that its model beats a constant and is no worse than before."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from clickrank.models.links import Link
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.metrics import LOSS, Metric, loss_metric, ranking_metric
 from clickrank.pipeline.evaluation import scores
+from clickrank.pipeline.evaluation.calibration import FEWEST_OF_A_CLASS
 from clickrank.pipeline.evaluation.cautions import constant_lead, worse_than_constant
 from clickrank.pipeline.evaluation.paired import Difference, PairedRows, compare_rows, shared_level
-from clickrank.pipeline.preprocessing.split import Split
+from clickrank.pipeline.preprocessing.split import Rule, Split, read_blocks
 from clickrank.pipeline.serving.scorer import Scorer
 
 LEVEL = 0.95
@@ -23,21 +26,45 @@ CALIBRATION_SLACK = 0.02
 """Predicted over observed clicks may move this much further from 1, as a log ratio."""
 STANDARD_ERRORS = 2.0
 """The calibration check also allows this many standard errors of the number of clicks."""
-CHANCE_LEADS = 1.92, 5.41
-"""How far a constant may lead in log-likelihood, for the main label and for each other one.
-
-That constant is fitted on the held-out rows, so it leads a model that is just as good by half a
-chi-squared variable. These are the 95th and the 99.9th percentile of that.
-"""
+CONSTANT_LEVELS = 0.95, 0.999
+"""How sure it must be that a constant leads, for the main label and for each other one."""
 
 
-def no_better_than_constant(figures: dict[str, dict[str, Any]], held_out: Split) -> Iterator[str]:
-    """`figures` has each label's metrics on the held-out rows, the main label's first."""
+class Rival(NamedTuple):
+    """The live model, as the gate compares a new one with it."""
+
+    scorer: Scorer
+    corrections: Sequence[float] = ()
+    """For each label, what would calibrate it on the new day, as the new model has been."""
+    rows: Split | None = None
+    """The whole of the held-out rows' day as it reads it, if it reads the log in another way."""
+
+
+def no_better_than_constant(
+    figures: dict[str, dict[str, Any]], held_out: Split, a_day: int = 1, clearly: bool = False
+) -> Iterator[str]:
+    """`figures` has each label's metrics on the held-out rows, the main label's first.
+
+    The constant is fitted on those rows, so it leads a model that is just as good by half a
+    chi-squared variable, which is allowed for. The `a_day` partitions of one day share that chance.
+    With `clearly`, the model must also lead by as much in the main label.
+
+    That allowance does not hold for a handful of clicks, as a night's hour may have. Such an hour
+    is judged only against the live model, which has passed this check.
+    """
+    rarer_class = min(held_out.clicks, held_out.impressions - held_out.clicks)
+    is_binary = "auc" in next(iter(figures.values()))
+    if a_day > 1 and is_binary and rarer_class < FEWEST_OF_A_CLASS and not clearly:
+        return
     for place, (label, found) in enumerate(figures.items()):
         impressions = found["rows"] * held_out.impressions / held_out.rows
-        if (constant_lead(found) or 0) * impressions > CHANCE_LEADS[place > 0]:
+        level = shared_level(CONSTANT_LEVELS[place > 0], a_day)
+        chance = NormalDist().inv_cdf((1 + level) / 2) ** 2 / 2
+        if (lead := (constant_lead(found) or 0) * impressions) > chance:
             sentence = worse_than_constant(label, "held-out", found)
             yield sentence[0].lower() + sentence[1:]
+        elif clearly and not place and lead > -chance:
+            yield f"no model of {label} is clearly better than a constant; are the labels right?"
 
 
 def gated(config: Config) -> dict[str, list[Metric]]:
@@ -54,39 +81,79 @@ def gated(config: Config) -> dict[str, list[Metric]]:
     return {name: list(metrics) for name, metrics in found.items()}
 
 
-def objections(config: Config, current: Scorer, held_out: Split) -> Iterator[str]:
-    """Yields a reason for each metric on which the new model is clearly worse than `current`.
+def objections(config: Config, rival: Rival, held_out: Split, a_day: int = 1) -> list[str]:
+    """Gives a reason for each metric on which the new model is clearly worse than the live one.
 
     The new model's scores are read from the output of `config`, where its run stored them.
-    """
-    index, fitted = scores.load_index(config.output), current.bundle.fitted
-    columns = fitted.fields.columns + ["position"] * bool(fitted.positions)
-    old = (_scored_by(current, t) for t in held_out.read(held_out.cover(0, held_out.rows), columns))
-    tables = list(scores.in_step(old, scores.read(config.output, index.splits["valid"].files)))
 
-    def paired(label: str) -> Iterator[PairedRows]:
+    The held-out rows are of one time of day, so a live model whose level is wrong for the whole day
+    may happen to suit them. A reason therefore stands only if it also holds with that corrected.
+    """
+    index, live = scores.load_index(config.output), rival.scorer
+    old = (_scored_by(live, table) for table in _read(held_out, rival))
+    tables = list(scores.in_step(old, scores.read(config.output, index.splits["valid"].files)))
+    corrections = dict(zip(live.labels, rival.corrections, strict=False))
+
+    def paired(label: str, own: str, correction: float) -> Iterator[PairedRows]:
         for before, after in tables:
             new, whole = index.rows(after, label), np.zeros((len(after), 1), np.int16)
-            served, as_logged = scores.logits_in(before, index.labels)
-            first = new._replace(logits=served[label], as_logged=as_logged[label])
+            served, as_logged = (z[own] + correction for z in scores.logits_in(before, live.labels))
+            first = new._replace(logits=served, as_logged=as_logged)
             yield PairedRows(first, new, whole, scores.groups_in(after))
 
+    reasons: list[str] = []
     for place, (label, metrics) in enumerate(gated(config).items()):
-        links = current.bundle.layout.links[label], index.links[label]
-        measured = list(dict.fromkeys([*metrics, CALIBRATION]))
-        whole = compare_rows(partial(paired, label), links, measured, held_out.rows)[0, 0]
-        found = whole.differences
-        level = shared_level(LEVEL, len(index.labels) - 1) if place else LEVEL
-        for metric in metrics:
-            difference = found.get(metric.name)
-            if difference and difference.winner(level, _margin(config, difference)) < 0:
-                path = Metric(metric.name, label if place else None)
-                yield f"held-out {path} went from {difference.first:.5f} to {difference.second:.5f}"
-        if not place and links[0].kind == "binary" and (ratio := found.get(CALIBRATION.name)):
-            slack = CALIBRATION_SLACK + STANDARD_ERRORS / math.sqrt(held_out.clicks)
-            if abs(math.log(ratio.second)) > abs(math.log(ratio.first)) + slack:
-                change = f"from {ratio.first:.3f} to {ratio.second:.3f}"
-                yield f"held-out predicted over observed went {change}"
+        # A new main label is compared with the old one, which is what has been served in its place.
+        own = label if label in live.labels or place else live.labels[0]
+        if own not in live.labels or live.bundle.layout.links[own].kind != index.links[label].kind:
+            continue
+        level = shared_level(LEVEL, a_day * (len(index.labels) - 1 if place else 1))
+        links = live.bundle.layout.links[own], index.links[label]
+        worse = partial(_worse, config, held_out, links, metrics, label if place else None, level)
+        found = worse(partial(paired, label, own, 0))
+        if found and corrections.get(own):
+            still = worse(partial(paired, label, own, corrections[own]))
+            found = {name: reason for name, reason in found.items() if name in still}
+        reasons += found.values()
+    return reasons
+
+
+def _worse(
+    config: Config,
+    held_out: Split,
+    links: tuple[Link, Link],
+    metrics: list[Metric],
+    label: str | None,
+    level: float,
+    rows: Callable[[], Iterator[PairedRows]],
+) -> dict[str, str]:
+    """The reasons against one label, by metric. `label` is None for the main one."""
+    measured, reasons = list(dict.fromkeys([*metrics, CALIBRATION])), {}
+    found = compare_rows(rows, links, measured, held_out.rows)[0, 0].differences
+    for metric in metrics:
+        difference = found.get(metric.name)
+        if difference and difference.winner(level, _margin(config, difference)) < 0:
+            change = f"from {difference.first:.5f} to {difference.second:.5f}"
+            reasons[metric.name] = f"held-out {Metric(metric.name, label)} went {change}"
+    if not label and links[0].kind == "binary" and (ratio := found.get(CALIBRATION.name)):
+        slack = CALIBRATION_SLACK + STANDARD_ERRORS / math.sqrt(held_out.clicks)
+        if abs(math.log(ratio.second)) > abs(math.log(ratio.first)) + slack:
+            change = f"from {ratio.first:.3f} to {ratio.second:.3f}"
+            reasons[CALIBRATION.name] = f"held-out predicted over observed went {change}"
+    return reasons
+
+
+def _read(held_out: Split, rival: Rival) -> Iterator[pa.Table]:
+    """The held-out rows as the live model reads them. Both encodings keep the log's order."""
+    fitted = rival.scorer.bundle.fitted
+    columns = fitted.fields.columns + ["position"] * bool(fitted.positions)
+    if rival.rows is None:
+        yield from held_out.read(held_out.cover(0, held_out.rows), columns)
+        return
+    for block in (b for b, count in zip(held_out.blocks, held_out.counts, strict=True) if count):
+        (whole,) = read_blocks([block._replace(rule=Rule())], block.needs)
+        same = rival.rows.read(rival.rows.cover(block.key, block.key + block.rows), columns)
+        yield pa.concat_tables(same).filter(block.keeps(whole))
 
 
 def _margin(config: Config, difference: Difference) -> float:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from clickrank.pipeline import storage
@@ -29,25 +29,26 @@ class Partition(NamedTuple):
     complete: bool
 
     @property
-    def folder_name(self) -> str:
-        """A form of the name that is safe in a path. A digest keeps similar names apart."""
-        return (
-            f"{re.sub(r'[^A-Za-z0-9=_.-]', '_', self.name)[-80:]}-{storage.digest(self.name)[:6]}"
-        )
-
-    @property
     def signature(self) -> str:
         """A digest that changes when a file of the day is added, removed or changed."""
         stamps = [(storage.name_of(f.uri), f.size, f.revision or f.modified_ns) for f in self.files]
         return storage.digest(stamps)
 
 
-def find_partitions(config: Config) -> list[Partition]:
+def folder_name(name: str) -> str:
+    """A form of a day's name that is safe in a path. A digest keeps similar names apart."""
+    return f"{re.sub(r'[^A-Za-z0-9=_.-]', '_', name)[-80:]}-{storage.digest(name)[:6]}"
+
+
+def find_partitions(config: Config, taken: Collection[str] = ()) -> list[Partition]:
     """Returns the partitions in order of name.
 
     A file belongs to the folder above it that has a `_SUCCESS` marker, or else to its own folder. A
     file that lies directly in the folder that was searched is a partition by itself. A Delta or
     Iceberg table has the partitions that its metadata records.
+
+    `taken` names the partitions that have been trained on. A marker that lands above one of those
+    completes its folder's hours, but does not merge them, which would train on some of them again.
     """
     sources, delay = config.data.train, config.daily.delay_minutes
     grouped: dict[str, list[RawFile]] = {}
@@ -55,7 +56,8 @@ def find_partitions(config: Config) -> list[Partition]:
     for source in sources:
         files = find_files([source], "data.train", tables=tables)
         in_tables, plain = [f for f in files if f.in_table], [f for f in files if not f.in_table]
-        for file, name, done in [*_in_tables(in_tables), *_in_folders(plain, source, len(sources))]:
+        in_folders = _in_folders(plain, source, len(sources), taken)
+        for file, name, done in [*_in_tables(in_tables), *in_folders]:
             grouped.setdefault(name, []).append(file)
             if done:
                 marked.add(file.uri)
@@ -69,7 +71,7 @@ def find_partitions(config: Config) -> list[Partition]:
 
 
 def _in_folders(
-    files: list[RawFile], source: str, sources: int
+    files: list[RawFile], source: str, sources: int, taken: Collection[str]
 ) -> Iterator[tuple[RawFile, str, bool]]:
     """Yields each file, its partition's name, and whether a marker says that it is complete."""
     if not files:
@@ -79,11 +81,14 @@ def _in_folders(
     markers = {storage.parent_of(e.uri): e for e in entries if storage.name_of(e.uri) == SUCCESS}
     if sources > 1 or storage.find(source):
         root = storage.parent_of(root)
+    depths = {name[:at]: name.count("/") for name in taken for at, c in enumerate(name) if c == "/"}
     for file in files:
         steps = file.uri[len(root) + 1 :].split("/")
         folders = ["/".join(steps[:depth]) for depth in range(1, len(steps))]
         done = next((f for f in folders if storage.join(root, f) in markers), None)
         marked = done or (root in markers and markers[root].modified_ns >= file.modified_ns)
+        if done in depths:
+            done = folders[: depths[done or ""] + 1][-1]
         yield file, done or (folders or steps)[-1], bool(marked)
 
 

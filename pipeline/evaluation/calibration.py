@@ -13,6 +13,9 @@ CLEAR_GAIN = 9.21
 
 It is the 99th percentile of chi-squared with two degrees of freedom.
 """
+CLEAR_SLOPE = 6.63
+"""The same with one degree of freedom, for a slope that is judged apart from the intercept."""
+FLATTEST_SLOPE = 0.5
 FEWEST_OF_A_CLASS = 30
 CLEAR_BIAS = 2.58
 """A number is corrected only if its mean error is this many standard errors, which is 99%."""
@@ -49,9 +52,40 @@ def fit_calibration(totals: Totals, draws: int | None = None) -> Calibration:
 
     `draws` is how many impressions the rows stand for, if they are aggregated.
     """
-    if isinstance(totals, BinaryTotals):
-        return _fit_line(totals.as_logged, draws or totals.as_logged.rows)
-    return _fit_intercept(totals)
+    if not isinstance(totals, BinaryTotals):
+        return _fit_intercept(totals)
+    histogram = totals.as_logged
+    return _clear_line(histogram, draws or histogram.rows, Calibration(), CLEAR_GAIN)
+
+
+def fit_slope(totals: Totals, draws: int | None = None) -> float:
+    """A slope alone, from rows whose mean may not be the usual one. It is 1 unless clearly not.
+
+    A slope that would flatten the model is not taken, since it would hide wrong labels from the
+    daily gate: a flat model is as good as a constant.
+    """
+    if not isinstance(totals, BinaryTotals) or (histogram := totals.as_logged).undefined_because():
+        return 1.0
+    levelled = _newton(histogram, Calibration(), with_slope=False)
+    slope = _clear_line(histogram, draws or histogram.rows, levelled, CLEAR_SLOPE).slope
+    return slope if slope >= FLATTEST_SLOPE else 1.0
+
+
+def fit_level(totals: Totals, slope: float = 1.0, draws: int | None = None) -> Calibration:
+    """Finds the intercept with which the mean prediction equals the rows' mean.
+
+    It is shrunk by the share of it that chance explains, so that a few clicks move it little.
+    """
+    if not isinstance(totals, BinaryTotals):
+        return _fit_intercept(totals)
+    if (histogram := totals.as_logged).undefined_because():
+        return Calibration()
+    rate = histogram.clicks / histogram.weight
+    variance = 1 / ((draws or histogram.rows) * rate * (1 - rate))
+    found = _newton(histogram, Calibration(slope=slope), with_slope=False)
+    if slope == 1:  # any other slope moves the level itself, and needs all of its intercept
+        found.intercept *= 1 - variance / max(found.intercept**2, variance)
+    return found
 
 
 def _fit_intercept(totals: NumberTotals) -> Calibration:
@@ -67,32 +101,40 @@ def _fit_intercept(totals: NumberTotals) -> Calibration:
     return Calibration(intercept=-error / link.deviation)
 
 
-def _fit_line(histogram: ScoreHistogram, draws: int) -> Calibration:
-    """Fits a slope and an intercept by Newton's method."""
+def _clear_line(
+    histogram: ScoreHistogram, draws: int, simpler: Calibration, gain: float
+) -> Calibration:
+    """Fits a slope and an intercept, but returns `simpler` unless they beat it by `gain`."""
     rows_a_weight = draws / (histogram.weight or 1)
-    if (
-        min(histogram.clicks, histogram.weight - histogram.clicks) * rows_a_weight
-        < FEWEST_OF_A_CLASS
-    ):
-        return Calibration()
+    rarer_class = min(histogram.clicks, histogram.weight - histogram.clicks) * rows_a_weight
+    if rarer_class < FEWEST_OF_A_CLASS:
+        return simpler
+    line = _newton(histogram, simpler, with_slope=True)
+    before, after = (_loss(histogram, np.array([c.slope, c.intercept])) for c in (simpler, line))
+    # A slope far from 1 would reverse or flatten the ranking, or comes of separable rows.
+    sound = 0.1 < line.slope < 10 and 2 * (before - after) * rows_a_weight > gain
+    return line if sound else simpler
+
+
+def _loss(histogram: ScoreHistogram, terms: np.ndarray) -> float:
+    logits, (_, clicked, unclicked) = terms[0] * histogram.logits + terms[1], histogram.bins
+    return (clicked * np.logaddexp(0, -logits) + unclicked * np.logaddexp(0, logits)).sum()
+
+
+def _newton(histogram: ScoreHistogram, start: Calibration, with_slope: bool) -> Calibration:
+    """Minimizes the logloss over the intercept, and over the slope too if asked."""
     _, clicked, unclicked = histogram.bins
-    inputs = np.stack([histogram.logits, np.ones(len(clicked))])
-
-    def loss(terms: np.ndarray) -> float:
-        logits = terms @ inputs
-        return (clicked * np.logaddexp(0, -logits) + unclicked * np.logaddexp(0, logits)).sum()
-
-    terms = np.array([1.0, 0.0])
-    before = now = loss(terms)
+    logits, weight = histogram.logits, clicked + unclicked
+    free = np.stack([logits * with_slope, np.ones(len(logits))])
+    terms = np.array([start.slope, start.intercept])
+    now = _loss(histogram, terms)
     for _ in range(NEWTON_STEPS):
-        p, weight = sigmoid(terms @ inputs), clicked + unclicked
-        hessian = (inputs * (weight * p * (1 - p))) @ inputs.T
-        step = np.linalg.lstsq(hessian, inputs @ (weight * p - clicked))[0]
-        while (after := loss(terms - step)) > now and np.abs(step).max() > 1e-9:
+        p = sigmoid(terms[0] * logits + terms[1])
+        hessian = (free * (weight * p * (1 - p))) @ free.T
+        step = np.linalg.lstsq(hessian, free @ (weight * p - clicked))[0] * [with_slope, 1]
+        while (after := _loss(histogram, terms - step)) > now and np.abs(step).max() > 1e-9:
             step /= 2
         terms, now = terms - step, after
         if np.abs(step).max() < 1e-6:
             break
-    # A slope far from 1 would reverse or flatten the ranking, or comes of separable rows.
-    sound = 0.1 < terms[0] < 10 and 2 * (before - now) * rows_a_weight > CLEAR_GAIN
-    return Calibration(slope=terms[0], intercept=terms[1]) if sound else Calibration()
+    return Calibration(slope=terms[0], intercept=terms[1])

@@ -31,21 +31,31 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4f}"
 
 
+def render(template: str, **values: Any) -> str:
+    """Fills in a template, named by its path in this package's parent. All values are escaped."""
+    import jinja2
+    from rich.filesize import decimal
+
+    loader = jinja2.FunctionLoader(
+        lambda path: (files("clickrank.pipeline") / path).read_text("utf-8")
+    )
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"figure": figure, "size": decimal}
+    return environment.get_template(template).render(values)
+
+
 def write_report(
     job: Job, trained: Trained, metrics: dict[str, Any], results: dict[str, dict[str, Breakdown]]
 ) -> None:
     """`results` has each label's breakdown, for each split that has rows."""
-    import jinja2
-    from rich.filesize import decimal
-
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"figure": figure, "size": decimal}
-    template = environment.from_string(files(__package__).joinpath("report.html").read_text())
     labels = {
         label: {split: found[label] for split, found in results.items()}
         for label in trained.layout.labels
     }
-    page = template.render(
+    page = render(
+        "evaluation/report.html",
         name=storage.name_of(job.config.output),
         metrics=metrics,
         shown=next(reversed(results), None),

@@ -35,9 +35,11 @@ def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[s
     if best.name != checkpointer.holds:
         checkpointer.load(best)
     written = {}
-    for name, split in (("valid", job.splits.valid), ("test", job.splits.test)):
+    splits = {"valid": job.splits.valid, "test": job.splits.test}
+    splits |= {"whole_day": job.whole_day} if job.whole_day else {}
+    for name, split in splits.items():
         reader = dataloader.in_order(split)
-        batches = scored(model, dataloader, reader, f"Scoring {name}", exact=True)
+        batches = scored(model, dataloader, reader, f"Scoring {name.replace('_', ' ')}", exact=True)
         mine = scores.write(job.config, split, reader.lanes()[ranks.rank][1], batches)
         written[name] = [file for files in ranks.gather(mine) for file in files]
     return summarize(job, best, written, time.perf_counter() - started) if ranks.first else None
@@ -50,7 +52,7 @@ def _trainer(
     if not resumed:
         model.initialise()
         if job.start_from:
-            warm_start(job, *job.start_from, model, checkpointer)
+            warm_start(job, job.start_from, model, checkpointer)
     trained = Trained(
         config=job.config,
         chosen=job.chosen,
