@@ -328,7 +328,9 @@ def test_a_config_that_cannot_work_is_refused(changes, message):
 
 
 def test_a_time_in_a_spreadsheets_serial_dates_is_refused(tmp_path):
-    make_log(600).with_columns(pl.col("time") / 86_400 + 25_569).write_csv(tmp_path / "log.csv")
-    counted = {"data__time": "time", "features__counters": [{"by": "item"}]}
+    make_log(600).with_columns(pl.col("time") / 86_400 + 25_569).write_parquet(
+        tmp_path / "log.parquet"
+    )
+    counted = {"data__time": "time", "features": {"counters": [{"by": "item"}]}}
     with pytest.raises(UserError, match="serial dates"):
-        job_of(small(tmp_path / "log.csv", tmp_path / "out", **counted))
+        job_of(small(tmp_path / "log.parquet", tmp_path / "out", **counted))

@@ -20,7 +20,7 @@ from clickrank.pipeline.daily.periods import HOUR, Period, last_days, period_of
 from clickrank.pipeline.daily.profiles import FeatureStatistics, LiveScores, Profile
 from clickrank.pipeline.daily.releases import Releases
 from clickrank.pipeline.daily.verdicts import HeldBack, Verdict
-from clickrank.pipeline.evaluation.calibration import fit_level, fit_slope
+from clickrank.pipeline.evaluation.calibration import fit_level
 from clickrank.pipeline.evaluation.totals import BinaryTotals, ScoredRows
 from tests.support import replays
 from tests.support.days import config_in, current, day_log, land, run
@@ -162,21 +162,20 @@ def test_times_give_the_hour_only_if_the_partition_before_was_short_too():
     assert period_of("a", times, Period(start=0)).hour is None  # a day that was cut short
 
 
-def test_the_level_is_exact_but_for_chance_and_a_shifted_hour_moves_no_slope():
-    def totals(rows, slope, shift):
+def test_the_level_is_exact_but_for_chance():
+    def totals(rows, shift):
         draw, found = np.random.default_rng(rows), BinaryTotals()
         logits = draw.normal(-1, 1, rows).astype("f4")
-        labels = (draw.random(rows) < sigmoid(slope * logits + shift)).astype("f4")
+        labels = (draw.random(rows) < sigmoid(logits + shift)).astype("f4")
         found.add(ScoredRows(logits, logits, labels, np.ones(rows, "f4")))
         return found
 
-    assert fit_level(totals(200_000, 1, 0.6)).intercept == pytest.approx(0.6, abs=0.02)
-    assert fit_level(totals(60, 1, 0)).intercept == pytest.approx(0, abs=0.1)
-    assert fit_slope(totals(3000, 1, 0.8)) == 1
-    assert fit_slope(totals(50_000, 0.6, 0.8)) == pytest.approx(0.6, abs=0.04)
+    assert fit_level(totals(200_000, 0.6)).intercept == pytest.approx(0.6, abs=0.02)
+    assert fit_level(totals(60, 0)).intercept == pytest.approx(0, abs=0.1)
 
 
 def test_daily_models_are_calibrated_on_the_whole_day_and_not_on_its_last_hours(tmp_path):
+    """The rate rises, so the first model happens to suit the second evening better than its own."""
     for day in range(2):
         rows = replays.rows_of(day, replays.LOW + 0.3 * day, 20_000)
         evening = replays.rows_of(day, replays.LOW + 0.3 * day - 0.5, 20_000)

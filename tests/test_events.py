@@ -411,13 +411,10 @@ def test_daily_carries_the_state_on_and_a_server_keeps_its_events_across_the_swa
         feed_config(str(tmp_path / "all.parquet"), tmp_path / "whole", features, data__join=join)
     )
     expected, _ = stored_features(whole, "test")
-    release = releases.current()
-    whole.splits.test = release.recent[-1]
+    whole.splits.test = releases.current().days[-1].rows
     found, _ = stored_features(whole, "test")
-    held_out = len(days[3]) - release.recent[-1].counts[-1]
     for name, values in expected.items():
-        own = values[: len(values) - held_out]
-        np.testing.assert_equal(found[name][-len(own) :], own, name)
+        np.testing.assert_equal(found[name][-len(values) :], values, name)
 
 
 def test_a_derived_time_and_a_log_of_requests_are_counted_alike_everywhere(tmp_path):

@@ -133,7 +133,8 @@ def test_int8_tables_keep_each_labels_linear_weight(logs, trained, tmp_path):
 
 
 def test_rank_sorts_by_the_requests_weights_or_else_the_bundles(logs, trained, tmp_path):
-    request = {"context": {"user": "u1"}, "candidates": [{"item": item} for item in range(20)]}
+    context = dict.fromkeys(trained.columns) | {"user": "u1"}
+    request = {"context": context, "candidates": [{"item": item} for item in range(20)]}
     rows = [request["context"] | candidate for candidate in request["candidates"]]
     with serving(logs / "bundle", tmp_path / "log") as client:
         found = client.post("/predict", json={"rows": rows}).json()

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -181,7 +182,8 @@ def test_all_workers_see_the_events_and_map_one_copy_of_the_bundle(client, site)
         wait_for(lambda: gauge(client, "admitted_requests") == 2)
     for connection in waiting:
         assert reply_on(connection)[1]["probabilities"] == pytest.approx([expected], abs=1e-6)
-    maps = [{m.path for m in w.memory_maps() if m.path.endswith("(deleted)")} for w in workers]
+    lines = (Path(f"/proc/{worker.pid}/maps").read_text().splitlines() for worker in workers)
+    maps = [{line.split()[4] for line in own if line.endswith("(deleted)")} for own in lines]
     assert len(maps) == 2 and maps[0] == maps[1] and len(maps[0]) >= 3
     assert {key[1] for key in metrics_of(client) if key[0] == "process_cpu_seconds_total"} == {
         "server",
@@ -295,13 +297,13 @@ def test_only_what_training_saw_missing_may_be_left_out(tmp_path):
     hour = {"name": "hour", "column": "time", "part": "hour"}
     features = {"dense": ["price", "double"], "sparse": ["once", "by.user", "by.shop", hour]}
     changes = {
-        "data__derive": {"double": "CAST(coalesce(item, 'x') AS INT) * 2"},
+        "data__derive": {"double": "item * 2"},
         "model__name": "lr",
     }
     train(feed_config(str(tmp_path / "log.parquet"), tmp_path / "out", features, **changes))
     shutil.rmtree(tmp_path / "out/prepared")  # the rule needs none of it
     export(str(tmp_path / "out"), str(tmp_path / "bundle"))
-    model = Follower(str(tmp_path / "bundle")).scorer  # though no row of nulls can be derived
+    model = Follower(str(tmp_path / "bundle")).scorer
     taken = [{"item": 1, "by": None}, {"double": 2, "by": {"user": None}, "by.shop": None}]
     first, second = model.predict(taken)
     assert first == second == model.predict([taken[0] | {"time": time.time()}])[0]

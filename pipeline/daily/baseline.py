@@ -9,17 +9,24 @@ from clickrank.pipeline.daily.verdicts import HeldBack, Verdict
 from clickrank.pipeline.sources.files import natural_order
 
 
+def recent(day: Profile, accepted: list[Profile], limits: DailySettings) -> list[Profile]:
+    """The baseline: the last days since any lasting change, at the same hour if there are such."""
+    since = [other for other in accepted if not other.superseded]
+    alike = [other for other in since if other.period.hour == day.period.hour]
+    return (alike or since)[-limits.baseline_days :]
+
+
 def objections(
     day: Profile, accepted: list[Profile], held: list[HeldBack], limits: DailySettings
 ) -> list[Objection]:
-    """Compares a day with the recent ones at the same hour, unless it is just like a week before.
+    """Compares a day with its baseline, unless it is just like a week before.
 
     A day that was held back counts as that precedent too, once a usual day has followed it.
     Otherwise no weekend could ever become one.
     """
-    recent = [other for other in accepted if not other.superseded]
-    alike = [other for other in recent if other.period.hour == day.period.hour]
-    found = list(checks.objections(day, (alike or recent)[-limits.baseline_days :], limits))
+    usual = recent(day, accepted, limits)
+    alike = [other for other in usual if other.period.hour == day.period.hour]
+    found = list(checks.objections(day, usual, limits))
     if not alike:  # nothing is known yet of this hour, so only damage can be told
         found = [one for one in found if one.broken or one.topic == LOST_SKILL]
     if len(accepted) == 1:  # a first day is often only part of one

@@ -72,6 +72,13 @@ def _lost_skill(day: LiveScores, baseline: list[LiveScores]) -> Iterator[Objecti
         yield Objection(LOST_SKILL, reason, broken=day.auc + day.auc_error < 0.5)
 
 
+def skill_is_in_doubt(day: Profile, baseline: list[Profile]) -> bool:
+    """Whether the live model's AUC is below that floor at all, if only by what chance allows."""
+    least = min((other.main.auc - 0.5 for other in baseline if other.main.auc), default=0)
+    telling = least > STANDARD_ERRORS * day.main.auc_error
+    return telling and day.main.auc is not None and day.main.auc < 0.5 + SKILL_KEPT * least
+
+
 def _is_mirrored(day: LabelMean, usual: LabelMean, live: LiveScores, limits: DailySettings) -> bool:
     """Whether a binary label's rate has become one minus the usual, as it does when it is flipped.
 

@@ -1,7 +1,7 @@
 """Checks, on a day's held-out rows, that its model beats a constant and is no worse than before."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -30,12 +30,28 @@ CONSTANT_LEVELS = 0.95, 0.999
 """How sure it must be that a constant leads, for the main label and for each other one."""
 
 
+class LevelChange(NamedTuple):
+    """How far the live model's level is off on a whole new day, for one label."""
+
+    correction: float
+    """What would calibrate its logits on that day, as the new model has been."""
+    ratio: float
+    """Its predicted over observed on that day."""
+    usual: float
+    """The same on its own held-out rows, which shows how their time of day differs."""
+
+    def is_borne_out(self, held_out_ratio: float, clicks: int) -> bool:
+        """Whether the held-out rows have moved too. If only the others have, those are suspect."""
+        moved = math.log(held_out_ratio / self.usual)
+        beyond_chance = abs(moved) * math.sqrt(clicks) > STANDARD_ERRORS
+        return beyond_chance and abs(moved - math.log(self.ratio)) < abs(moved)
+
+
 class Rival(NamedTuple):
     """The live model, as the gate compares a new one with it."""
 
     scorer: Scorer
-    corrections: Sequence[float] = ()
-    """For each label, what would calibrate it on the new day, as the new model has been."""
+    changes: Mapping[str, LevelChange] = {}
     rows: Split | None = None
     """The whole of the held-out rows' day as it reads it, if it reads the log in another way."""
 
@@ -52,10 +68,10 @@ def no_better_than_constant(
     That allowance does not hold for a handful of clicks, as a night's hour may have. Such an hour
     is judged only against the live model, which has passed this check.
     """
-    rarer_class = min(held_out.clicks, held_out.impressions - held_out.clicks)
-    is_binary = "auc" in next(iter(figures.values()))
-    if a_day > 1 and is_binary and rarer_class < FEWEST_OF_A_CLASS and not clearly:
-        return
+    if a_day > 1 and not clearly and "auc" in next(iter(figures.values())):
+        rarer_class = min(held_out.clicks, held_out.impressions - held_out.clicks)
+        if rarer_class < FEWEST_OF_A_CLASS:
+            return
     for place, (label, found) in enumerate(figures.items()):
         impressions = found["rows"] * held_out.impressions / held_out.rows
         level = shared_level(CONSTANT_LEVELS[place > 0], a_day)
@@ -87,12 +103,12 @@ def objections(config: Config, rival: Rival, held_out: Split, a_day: int = 1) ->
     The new model's scores are read from the output of `config`, where its run stored them.
 
     The held-out rows are of one time of day, so a live model whose level is wrong for the whole day
-    may happen to suit them. A reason therefore stands only if it also holds with that corrected.
+    may happen to suit them. If the day's level has really moved, a reason therefore stands only if
+    it also holds with the live model's level corrected.
     """
     index, live = scores.load_index(config.output), rival.scorer
     old = (_scored_by(live, table) for table in _read(held_out, rival))
     tables = list(scores.in_step(old, scores.read(config.output, index.splits["valid"].files)))
-    corrections = dict(zip(live.labels, rival.corrections, strict=False))
 
     def paired(label: str, own: str, correction: float) -> Iterator[PairedRows]:
         for before, after in tables:
@@ -110,9 +126,10 @@ def objections(config: Config, rival: Rival, held_out: Split, a_day: int = 1) ->
         level = shared_level(LEVEL, a_day * (len(index.labels) - 1 if place else 1))
         links = live.bundle.layout.links[own], index.links[label]
         worse = partial(_worse, config, held_out, links, metrics, label if place else None, level)
-        found = worse(partial(paired, label, own, 0))
-        if found and corrections.get(own):
-            still = worse(partial(paired, label, own, corrections[own]))
+        found, ratio = worse(partial(paired, label, own, 0))
+        change = rival.changes.get(own)
+        if found and ratio and change and change.is_borne_out(ratio, held_out.clicks):
+            still, _ = worse(partial(paired, label, own, change.correction))
             found = {name: reason for name, reason in found.items() if name in still}
         reasons += found.values()
     return reasons
@@ -126,8 +143,9 @@ def _worse(
     label: str | None,
     level: float,
     rows: Callable[[], Iterator[PairedRows]],
-) -> dict[str, str]:
-    """The reasons against one label, by metric. `label` is None for the main one."""
+) -> tuple[dict[str, str], float | None]:
+    """The reasons against one label, by metric, and the live model's predicted over observed if
+    that is positive. `label` is None for the main one."""
     measured, reasons = list(dict.fromkeys([*metrics, CALIBRATION])), {}
     found = compare_rows(rows, links, measured, held_out.rows)[0, 0].differences
     for metric in metrics:
@@ -135,12 +153,13 @@ def _worse(
         if difference and difference.winner(level, _margin(config, difference)) < 0:
             change = f"from {difference.first:.5f} to {difference.second:.5f}"
             reasons[metric.name] = f"held-out {Metric(metric.name, label)} went {change}"
-    if not label and links[0].kind == "binary" and (ratio := found.get(CALIBRATION.name)):
+    ratio = found.get(CALIBRATION.name)
+    if not label and links[0].kind == "binary" and ratio:
         slack = CALIBRATION_SLACK + STANDARD_ERRORS / math.sqrt(held_out.clicks)
         if abs(math.log(ratio.second)) > abs(math.log(ratio.first)) + slack:
             change = f"from {ratio.first:.3f} to {ratio.second:.3f}"
             reasons[CALIBRATION.name] = f"held-out predicted over observed went {change}"
-    return reasons
+    return reasons, ratio.first if ratio and ratio.first > 0 else None
 
 
 def _read(held_out: Split, rival: Rival) -> Iterator[pa.Table]:

@@ -2,7 +2,7 @@
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.daily import baseline
+from clickrank.pipeline.daily import baseline, checks
 from clickrank.pipeline.daily.candidates import (
     Builder,
     Candidate,
@@ -13,7 +13,7 @@ from clickrank.pipeline.daily.candidates import (
 from clickrank.pipeline.daily.challenger import Challenger
 from clickrank.pipeline.daily.checks import DRIFTED, LOST_SKILL, Objection
 from clickrank.pipeline.daily.days import arrange, dispensable, prepare_day
-from clickrank.pipeline.daily.gate import Rival
+from clickrank.pipeline.daily.gate import LevelChange, Rival
 from clickrank.pipeline.daily.live import Published
 from clickrank.pipeline.daily.partitions import Partition
 from clickrank.pipeline.daily.profiles import Profile, profile_day
@@ -148,8 +148,20 @@ class Intake:
         )
         release.verdicts = [*(o.model_copy() for o in earlier if o.day in names), verdict]
         release.drifted = sorted({*release.drifted, *(() if forced else drifted)})
-        rival = Rival(live.scorer, [scores.correction for scores in profile.live])
-        return candidate._replace(rival=rival, must_beat_constant=LOST_SKILL in topics)
+        doubted = checks.skill_is_in_doubt(
+            profile, baseline.recent(profile, live.release.profiles, limits)
+        )
+        return candidate._replace(
+            rival=self._rival(), must_beat_constant=doubted or LOST_SKILL in topics
+        )
+
+    def _rival(self) -> Rival:
+        scorer, usual, changes = self._live.scorer, self._live.release.held_out_ratios, {}
+        for label, scores in zip(scorer.labels, self._profile.live, strict=True):
+            ratios = scores.predicted_over_observed or 0, usual.get(label) or 1
+            if min(ratios) > 0:
+                changes[label] = LevelChange(scores.correction, *ratios)
+        return Rival(scorer, changes)
 
     def corrected_day(self, challenger: Challenger, forced: bool) -> Candidate:
         """Checks a published day's new files against the other days, and trains on them again."""

@@ -244,14 +244,16 @@ class DailyLoop:
             raise Rejected([str(error)]) from None
         for warning in metrics["warnings"]:
             progress.say(f"Warning: {warning}")
-        verdict.folder = candidate.release.folder
+        verdict.folder, labels = candidate.release.folder, metrics["valid"]["labels"]
+        ratios = {name: found["predicted_over_observed"] for name, found in labels.items()}
+        candidate.release.held_out_ratios = ratios
         verdict.figures |= {
             key: metrics["valid"][key] for key in FIGURES if key in metrics["valid"]
         }
         if forced:
             return
         a_day = 1 if verdict.challenger else len(last_days(candidate.release.profiles, 1))
-        labels, clearly = metrics["valid"]["labels"], candidate.must_beat_constant
+        clearly = candidate.must_beat_constant
         reasons = list(gate.no_better_than_constant(labels, valid, a_day, clearly))
         if candidate.rival:
             reasons += gate.objections(job.config, candidate.rival, valid, a_day)

@@ -50,6 +50,8 @@ class Release(storage.Stored):
     """How many rows that release was trained on, for which its defaults were chosen."""
     drifted: list[str] = []
     """The numbers whose distribution has changed for good since their statistics were fitted."""
+    held_out_ratios: dict[str, float | None] = {}
+    """Each label's predicted over observed on the held-out rows."""
     recent: list[Split] = []
     """What format 1 had in place of `days`."""
 

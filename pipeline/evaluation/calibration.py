@@ -13,9 +13,6 @@ CLEAR_GAIN = 9.21
 
 It is the 99th percentile of chi-squared with two degrees of freedom.
 """
-CLEAR_SLOPE = 6.63
-"""The same with one degree of freedom, for a slope that is judged apart from the intercept."""
-FLATTEST_SLOPE = 0.5
 FEWEST_OF_A_CLASS = 30
 CLEAR_BIAS = 2.58
 """A number is corrected only if its mean error is this many standard errors, which is 99%."""
@@ -54,24 +51,10 @@ def fit_calibration(totals: Totals, draws: int | None = None) -> Calibration:
     """
     if not isinstance(totals, BinaryTotals):
         return _fit_intercept(totals)
-    histogram = totals.as_logged
-    return _clear_line(histogram, draws or histogram.rows, Calibration(), CLEAR_GAIN)
+    return _fit_line(totals.as_logged, draws or totals.as_logged.rows)
 
 
-def fit_slope(totals: Totals, draws: int | None = None) -> float:
-    """A slope alone, from rows whose mean may not be the usual one. It is 1 unless clearly not.
-
-    A slope that would flatten the model is not taken, since it would hide wrong labels from the
-    daily gate: a flat model is as good as a constant.
-    """
-    if not isinstance(totals, BinaryTotals) or (histogram := totals.as_logged).undefined_because():
-        return 1.0
-    levelled = _newton(histogram, Calibration(), with_slope=False)
-    slope = _clear_line(histogram, draws or histogram.rows, levelled, CLEAR_SLOPE).slope
-    return slope if slope >= FLATTEST_SLOPE else 1.0
-
-
-def fit_level(totals: Totals, slope: float = 1.0, draws: int | None = None) -> Calibration:
+def fit_level(totals: Totals, draws: int | None = None) -> Calibration:
     """Finds the intercept with which the mean prediction equals the rows' mean.
 
     It is shrunk by the share of it that chance explains, so that a few clicks move it little.
@@ -82,10 +65,8 @@ def fit_level(totals: Totals, slope: float = 1.0, draws: int | None = None) -> C
         return Calibration()
     rate = histogram.clicks / histogram.weight
     variance = 1 / ((draws or histogram.rows) * rate * (1 - rate))
-    found = _newton(histogram, Calibration(slope=slope), with_slope=False)
-    if slope == 1:  # any other slope moves the level itself, and needs all of its intercept
-        found.intercept *= 1 - variance / max(found.intercept**2, variance)
-    return found
+    shift = _newton(histogram, with_slope=False).intercept
+    return Calibration(intercept=shift - shift * variance / max(shift**2, variance))
 
 
 def _fit_intercept(totals: NumberTotals) -> Calibration:
@@ -101,19 +82,18 @@ def _fit_intercept(totals: NumberTotals) -> Calibration:
     return Calibration(intercept=-error / link.deviation)
 
 
-def _clear_line(
-    histogram: ScoreHistogram, draws: int, simpler: Calibration, gain: float
-) -> Calibration:
-    """Fits a slope and an intercept, but returns `simpler` unless they beat it by `gain`."""
+def _fit_line(histogram: ScoreHistogram, draws: int) -> Calibration:
     rows_a_weight = draws / (histogram.weight or 1)
     rarer_class = min(histogram.clicks, histogram.weight - histogram.clicks) * rows_a_weight
     if rarer_class < FEWEST_OF_A_CLASS:
-        return simpler
-    line = _newton(histogram, simpler, with_slope=True)
-    before, after = (_loss(histogram, np.array([c.slope, c.intercept])) for c in (simpler, line))
+        return Calibration()
+    line = _newton(histogram, with_slope=True)
+    gain = _loss(histogram, np.array([1, 0])) - _loss(
+        histogram, np.array([line.slope, line.intercept])
+    )
     # A slope far from 1 would reverse or flatten the ranking, or comes of separable rows.
-    sound = 0.1 < line.slope < 10 and 2 * (before - after) * rows_a_weight > gain
-    return line if sound else simpler
+    sound = 0.1 < line.slope < 10 and 2 * gain * rows_a_weight > CLEAR_GAIN
+    return line if sound else Calibration()
 
 
 def _loss(histogram: ScoreHistogram, terms: np.ndarray) -> float:
@@ -121,12 +101,12 @@ def _loss(histogram: ScoreHistogram, terms: np.ndarray) -> float:
     return (clicked * np.logaddexp(0, -logits) + unclicked * np.logaddexp(0, logits)).sum()
 
 
-def _newton(histogram: ScoreHistogram, start: Calibration, with_slope: bool) -> Calibration:
+def _newton(histogram: ScoreHistogram, with_slope: bool) -> Calibration:
     """Minimizes the logloss over the intercept, and over the slope too if asked."""
     _, clicked, unclicked = histogram.bins
     logits, weight = histogram.logits, clicked + unclicked
     free = np.stack([logits * with_slope, np.ones(len(logits))])
-    terms = np.array([start.slope, start.intercept])
+    terms = np.array([1.0, 0.0])
     now = _loss(histogram, terms)
     for _ in range(NEWTON_STEPS):
         p = sigmoid(terms[0] * logits + terms[1])

@@ -1,7 +1,7 @@
 """Turns a run's scores into its calibration, `metrics.json` and report."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,12 @@ from clickrank.pipeline.evaluation.calibration import (
     Calibration,
     fit_calibration,
     fit_level,
-    fit_slope,
 )
 from clickrank.pipeline.evaluation.cautions import cautions
 from clickrank.pipeline.evaluation.report import write_report
-from clickrank.pipeline.evaluation.totals import Totals, joint_loss, totals_for
+from clickrank.pipeline.evaluation.totals import joint_loss, totals_for
 from clickrank.pipeline.job import Job
 from clickrank.pipeline.preprocessing.side_tables import unmatched_shares
-from clickrank.pipeline.preprocessing.split import Split
 
 
 def metrics_uri(output: str) -> str:
@@ -53,7 +51,9 @@ def summarize(
         splits={split: described(split) for split in ("valid", "test")},
     )
     if config.evaluation.calibrate:
-        index.calibrations = _calibrations(job, index, tables)
+        index.calibrations = _calibrations(
+            job, index, tables("whole_day" if job.whole_day else "valid")
+        )
     results = {
         split: {
             label: break_down(
@@ -109,26 +109,21 @@ def summarize(
 
 
 def _calibrations(
-    job: Job, raw: scores.ScoreIndex, tables: Callable[[str], Iterator[pa.Table]]
+    job: Job, raw: scores.ScoreIndex, tables: Iterator[pa.Table]
 ) -> dict[str, Calibration]:
-    def totals_of(name: str, split: Split) -> dict[str, tuple[Totals, int | None]]:
-        """Each label's totals, and the impressions that they stand for if they are aggregated."""
-        totals = {label: totals_for(link) for label, link in raw.links.items()}
-        for table in tables(name):
-            for label, total in totals.items():
-                rows = raw.rows(table, label)
-                total.add(rows.take(rows.known))
-        main, *_ = labels = job.config.data.all_labels
-        draws = {main.out_of: split.impressions} if main.out_of else {}
-        return {label.name: (totals[label.name], draws.get(label.out_of or "")) for label in labels}
-
-    valid = totals_of("valid", job.splits.valid)
-    if job.whole_day is None:
-        return {label: fit_calibration(*found) for label, found in valid.items()}
-    return {
-        label: fit_level(totals, fit_slope(*valid[label]), draws)
-        for label, (totals, draws) in totals_of("whole_day", job.whole_day).items()
-    }
+    """A daily model gets only a level. A slope would have to be fitted on the rows that its gate
+    judges, and would there make a model of spoilt labels look as good as the live one."""
+    totals = {label: totals_for(link) for label, link in raw.links.items()}
+    for table in tables:
+        for label, total in totals.items():
+            rows = raw.rows(table, label)
+            total.add(rows.take(rows.known))
+    fit, split = (
+        (fit_level, job.whole_day) if job.whole_day else (fit_calibration, job.splits.valid)
+    )
+    main, *_ = labels = job.config.data.all_labels
+    draws = {main.out_of: split.impressions} if main.out_of else {}
+    return {x.name: fit(totals[x.name], draws.get(x.out_of or "")) for x in labels}
 
 
 def _by_label(figures: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -192,7 +192,7 @@ class Exchange:
         self._replied(False)
 
 
-class Gate:
+class AdmissionMiddleware:
     """ASGI middleware that reads the body of a request to be scored only if it is admitted.
 
     It leaves the body and the exchange in the scope, and reports each request to `on_reply`.

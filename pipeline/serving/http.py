@@ -8,7 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from clickrank.pipeline.serving import messages
-from clickrank.pipeline.serving.admission import Admission, Gate, Limits, Refused, response_to
+from clickrank.pipeline.serving.admission import (
+    Admission,
+    AdmissionMiddleware,
+    Limits,
+    Refused,
+    response_to,
+)
 from clickrank.pipeline.serving.follower import Follower
 from clickrank.pipeline.serving.monitoring import Monitor
 
@@ -39,7 +45,11 @@ def create_app(
     admission = Admission(limits, follower.capacity)
     monitor = Monitor(follower, admission)
     app.add_middleware(
-        Gate, admission=admission, on_reply=monitor.replied, token=token, public=public
+        AdmissionMiddleware,
+        admission=admission,
+        on_reply=monitor.replied,
+        token=token,
+        public=public,
     )
 
     async def answered(request: Request) -> Response:
