@@ -144,6 +144,14 @@ def test_large_bodies_have_bounded_room_and_leave_some_for_small_ones(client):
     wait_for(lambda: gauge(client, "admitted_bytes") == 0)
 
 
+def test_the_largest_requests_leave_a_worker_free_for_the_others(client):
+    with stopped(family_of(client)[2:]):
+        waiting = [begin(client, LARGE) for _ in range(2)]
+        wait_for(lambda: gauge(client, "admitted_requests") == 2)
+        assert reply_on(begin(client, BODY))[0] == 200 and gauge(client, "admitted_requests") == 2
+    assert [reply_on(connection)[0] for connection in waiting] == [200, 200]
+
+
 def test_a_crowd_of_the_largest_requests_is_answered_or_refused(client):
     with ThreadPoolExecutor(30) as pool:
         statuses = Counter(pool.map(lambda _: reply_on(begin(client, LARGE))[0], range(120)))

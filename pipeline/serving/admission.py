@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from hmac import compare_digest
 from typing import NamedTuple
 
@@ -25,6 +25,12 @@ SECONDS_A_DISCARDED_CHUNK = 0.0005
 """Refused bodies are read no faster than this, all together, which leaves the CPU for scoring."""
 JSON = re.compile(rb"\s*application/([^;\s]+\+)?json\s*(;|$)", re.IGNORECASE)
 BUSY = "The server is busy. Try again shortly."
+
+
+def is_heavy(body: list[bytes], max_bytes: int) -> bool:
+    """A parsed body can take 30 times its size. So only half of the workers take those over a
+    quarter of the limit, which also keeps the others free for ordinary requests."""
+    return 4 * sum(map(len, body)) > max_bytes
 
 
 class Limits(NamedTuple):
@@ -52,6 +58,7 @@ class Admission:
     def __init__(self, limits: Limits, capacity: int) -> None:
         self.limits, self._capacity = limits, capacity
         self._turns = asyncio.Semaphore(capacity)
+        self._heavy_turns = asyncio.Semaphore(max(capacity // 2, 1))
         self._room = (capacity + SPARE_BODIES) * max(limits.body_bytes, SMALL_BYTES)
         self.requests = self.held_bytes = self.discarding = 0
         """The requests that wait or are being scored, and the bytes of large bodies and replies."""
@@ -63,13 +70,15 @@ class Admission:
             raise Refused(503, BUSY)
 
     async def in_turn(
-        self, work: Callable[[], Awaitable[Answer]], is_wanted: Callable[[], bool]
+        self, work: Callable[[], Awaitable[Answer]], is_wanted: Callable[[], bool], heavy: bool
     ) -> Answer:
         """Does the work once a worker is free, unless its client has given up by then."""
+        first = self._heavy_turns if heavy else nullcontext()
         self.check()
         self.requests, detail = self.requests + 1, BUSY
         try:
-            async with asyncio.timeout(QUEUE_SHARE * self.limits.timeout) as limit, self._turns:
+            wait = asyncio.timeout(QUEUE_SHARE * self.limits.timeout)
+            async with wait as limit, first, self._turns:
                 if is_wanted():
                     seconds = SCORING_SHARE * self.limits.timeout
                     limit.reschedule(asyncio.get_running_loop().time() + seconds)

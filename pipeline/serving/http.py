@@ -13,6 +13,7 @@ from clickrank.pipeline.serving.admission import (
     AdmissionMiddleware,
     Limits,
     Refused,
+    is_heavy,
     response_to,
 )
 from clickrank.pipeline.serving.follower import Follower
@@ -55,7 +56,8 @@ def create_app(
     async def answered(request: Request) -> Response:
         scope = request.scope
         work = partial(follower.answer, scope["path"], scope["body"], max_rows, max_body_bytes)
-        answer = await admission.in_turn(work, lambda: scope["exchange"].is_wanted)
+        heavy = is_heavy(scope["body"], max_body_bytes)
+        answer = await admission.in_turn(work, lambda: scope["exchange"].is_wanted, heavy)
         if answer.version:
             follower.store_problem = answer.store_problem
         monitor.answered(answer)

@@ -22,6 +22,7 @@ from clickrank.pipeline.cluster import ONE_THREAD, cores
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.event_stores import EventStore
 from clickrank.pipeline.serving import worker
+from clickrank.pipeline.serving.admission import is_heavy
 from clickrank.pipeline.serving.answers import Answer, refusal
 from clickrank.pipeline.serving.bundle import Bundle
 from clickrank.pipeline.serving.follower import Files, Follower
@@ -176,7 +177,9 @@ class WorkerPool(Follower):
     async def answer(self, path: str, body: list[bytes], max_rows: int, max_bytes: int) -> Answer:
         """The caller keeps to `capacity`, so a request waits here only while a worker is down."""
         # The first idle worker is taken, so that under a light load one keeps its caches warm.
-        while not (one := next((w for w in self._workers if not w.busy and w.alive), None)):
+        # Heavy requests start from the other end, so that the same few workers grow for them.
+        order = slice(None, None, -1 if is_heavy(body, max_bytes) else 1)
+        while not (one := next((w for w in self._workers[order] if not w.busy and w.alive), None)):
             await asyncio.sleep(LOOK_EVERY_SECONDS / 10)
         assignment = Assignment(self.bundle.version, path, sum(map(len, body)), max_rows, max_bytes)
         one.busy = True
