@@ -16,7 +16,8 @@ from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.index import Checkpoints
 from clickrank.pipeline.daily import loop
 from clickrank.pipeline.daily.partitions import find_partitions
-from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.daily.releases import Releases
+from clickrank.pipeline.errors import Failure, UserError
 from clickrank.pipeline.serving.follower import Follower
 from tests.support import days
 from tests.support.days import (
@@ -286,3 +287,14 @@ def test_partitions_are_complete_by_marker_or_delay(tmp_path):
     assert found() == found(daily__delay_minutes=60) == waiting
     assert found(data__train=str(tmp_path / "logs/day=*/**")) == waiting[:2]
     assert all(complete for *_, complete in found(daily__delay_minutes=0))
+
+
+def test_a_job_does_not_train_on_top_of_a_release_that_was_just_rolled_back(tmp_path):
+    for day in range(3):
+        land(tmp_path, day, complete=day < 2)
+    run(tmp_path, model__name="lr")
+    land(tmp_path, 2)
+    started = loop.DailyLoop(config := config_in(tmp_path, model__name="lr"))
+    Releases(config.output).roll_back()
+    with pytest.raises(Failure, match="has just moved"):
+        list(started.take_days())

@@ -12,7 +12,7 @@ from clickrank.pipeline.daily.candidates import (
 )
 from clickrank.pipeline.daily.challenger import Challenger
 from clickrank.pipeline.daily.checks import DRIFTED, LOST_SKILL, Objection
-from clickrank.pipeline.daily.days import arrange, dispensable, prepare_day
+from clickrank.pipeline.daily.days import PreparedDay, arrange, dispensable, prepare_day
 from clickrank.pipeline.daily.gate import LevelChange, Rival
 from clickrank.pipeline.daily.live import Published
 from clickrank.pipeline.daily.partitions import Partition
@@ -101,59 +101,53 @@ class Intake:
 
     def next_day(self, verdicts: list[Verdict], forced: bool) -> Candidate:
         """Raises `Rejected` unless the day is as usual, or confirms a change that has lasted."""
-        live, verdict, profile, limits = (
-            self._live,
-            self._verdict,
-            self._profile,
-            self._config.daily,
-        )
+        verdict, profile, limits = self._verdict, self._profile, self._config.daily
         earlier = [
             other
             for other in verdicts
             if natural_order(other.day) < natural_order(verdict.day)
             and set(other.files).isdisjoint(verdict.files)
         ]
-        held, accepted = [other.held for other in earlier if other.held], live.release.profiles
-        found = self._objections(accepted, held)
-        joining, topics = [one for one in held if not one.topics], [one.topic for one in found]
-        drifted = [one.feature for one in found if one.feature and one.topic.startswith(DRIFTED)]
-        if found and not forced:
-            if any(objection.broken for objection in found):
-                raise Rejected([objection.reason for objection in found])
-            # It stays held back if the gate rejects it, so that the next day can try again.
-            verdict.held = HeldBack(day=self._day, profile=profile, topics=topics)
-            if (lasted := baseline.lasting(profile, found, earlier, limits)) is None:
-                raise Rejected([objection.reason for objection in found])
-            progress.say(
-                f"A change has lasted, and is learnt: {'; '.join(o.reason for o in found)}"
-            )
+        held, accepted = [o.held for o in earlier if o.held], self._live.release.profiles
+        found, lasted = self._objections(accepted, held), []
+        doubted = checks.skill_is_in_doubt(profile, baseline.recent(profile, accepted, limits))
+        doubted |= any(objection.topic == LOST_SKILL for objection in found)
+        if changes := [] if forced else found:
+            lasted = self._held_for(changes, earlier)
             accepted = baseline.superseded(accepted, lasted[0].day.name if lasted else verdict.day)
-            joining = [one for one in held if one in joining or one in lasted]
-        rows = self._rows
-        if joining:
-            days = [*(one.day for one in joining), self._day]
-            rows = arrange(
-                self._config, self._encoder, days, live.release.counted, self._builder.cluster
-            )
+        joining = [one for one in held if not one.topics or one in lasted]
         try:
-            candidate = self._builder.continued(self._config, self._encoder, rows, live)
+            candidate = self._continued([one.day for one in joining])
         except TooSmall as error:
-            verdict.held = verdict.held or (
-                None if found else HeldBack(day=self._day, profile=profile, topics=[])
-            )
+            if not found:
+                verdict.held = HeldBack(day=self._day, profile=profile, topics=[])
             raise Rejected([str(error)]) from None
         release, names = candidate.release, {one.day.name for one in joining}
-        release.profiles = baseline.extended(
-            accepted, [*(o.profile for o in joining), profile], limits
-        )
+        profiles = [*(one.profile for one in joining), profile]
+        release.profiles = baseline.extended(accepted, profiles, limits)
         release.verdicts = [*(o.model_copy() for o in earlier if o.day in names), verdict]
-        release.drifted = sorted({*release.drifted, *(() if forced else drifted)})
-        doubted = checks.skill_is_in_doubt(
-            profile, baseline.recent(profile, live.release.profiles, limits)
-        )
-        return candidate._replace(
-            rival=self._rival(), must_beat_constant=doubted or LOST_SKILL in topics
-        )
+        drifted = (one.feature for one in changes if one.feature and one.topic.startswith(DRIFTED))
+        release.drifted = sorted({*release.drifted, *drifted})
+        return candidate._replace(rival=self._rival(), must_beat_constant=doubted)
+
+    def _held_for(self, found: list[Objection], earlier: list[Verdict]) -> list[HeldBack]:
+        """The days held back for the same change. Raises `Rejected` unless that has lasted."""
+        reasons, topics = [one.reason for one in found], [one.topic for one in found]
+        if any(objection.broken for objection in found):
+            raise Rejected(reasons)
+        # It stays held back if the gate rejects it too, so that the next day can try again.
+        self._verdict.held = HeldBack(day=self._day, profile=self._profile, topics=topics)
+        if (lasted := baseline.lasting(self._profile, found, earlier, self._config.daily)) is None:
+            raise Rejected(reasons)
+        progress.say(f"A change has lasted, and is learnt: {'; '.join(reasons)}")
+        return lasted
+
+    def _continued(self, joining: list[PreparedDay]) -> Candidate:
+        config, encoder, rows = self._config, self._encoder, self._rows
+        if joining:  # the day's counters must then see those days' events
+            days, state = [*joining, self._day], self._live.release.counted
+            rows = arrange(config, encoder, days, state, self._builder.cluster)
+        return self._builder.continued(config, encoder, rows, self._live)
 
     def _rival(self) -> Rival:
         scorer, usual, changes = self._live.scorer, self._live.release.held_out_ratios, {}
@@ -172,6 +166,7 @@ class Intake:
             )
         # The live model has seen the day's earlier version, which may have been the faulty one.
         self._profile.live = []
+        self._profile.superseded = any(p.superseded for p in release.profiles if p.day == name)
         others = [profile for profile in release.profiles if profile.day != name]
         comparable = any(not other.superseded for other in others)
         if not forced and comparable and (found := self._objections(others, [])):

@@ -20,7 +20,7 @@ from clickrank.pipeline.daily.partitions import Partition, find_partitions
 from clickrank.pipeline.daily.periods import WEEKS_REMEMBERED, last_days, period_of
 from clickrank.pipeline.daily.releases import BUNDLE, Releases
 from clickrank.pipeline.daily.verdicts import Verdict
-from clickrank.pipeline.errors import NotFinite, UserError, suggestion
+from clickrank.pipeline.errors import Failure, NotFinite, UserError, suggestion
 from clickrank.pipeline.job import claimed
 from clickrank.pipeline.preprocessing.manifest import prepared_folder
 from clickrank.pipeline.sources.files import natural_order
@@ -78,7 +78,12 @@ class DailyLoop:
     @cached_property
     def _lease(self) -> Lease:
         workspace.claim(self._config)
-        return Lease.take(self._config.output)
+        lease = Lease.take(self._config.output)
+        if self._releases.current_folder() != (self._current.folder if self._current else None):
+            raise Failure(
+                f"Another job has just moved {self._releases.pointer}. Rerun to continue."
+            )
+        return lease
 
     @property
     def _settings(self) -> str:
@@ -222,12 +227,8 @@ class DailyLoop:
                 config.output, storage.join(config.output, BUNDLE), weights=config.serving.weights
             )
             for own in (decided := release.verdicts):
-                own.status, own.reasons, own.held, own.folder = (
-                    "published",
-                    [],
-                    None,
-                    release.folder,
-                )
+                own.status, own.reasons, own.held = "published", [], None
+                own.folder = release.folder
             lease.check()
             self._releases.publish(release)
             self._current = release

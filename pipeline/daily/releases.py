@@ -79,11 +79,13 @@ class Releases:
     def uri(self, folder: str, *names: str) -> str:
         return storage.join(self.output, folder, *names)
 
-    def current(self) -> Release | None:
+    def current_folder(self) -> str | None:
         pointer = storage.load(self.pointer, Pointer)
-        if pointer is None:
+        return pointer.bundle.removesuffix(f"/{BUNDLE}") if pointer else None
+
+    def current(self) -> Release | None:
+        if (folder := self.current_folder()) is None:
             return None
-        folder = pointer.bundle.removesuffix(f"/{BUNDLE}")
         if (release := self.open(folder)) is None:
             raise storage.Damaged(f"{self.uri(folder, RELEASE)} is missing.")
         return release
