@@ -194,7 +194,7 @@ class Challenger:
                     continue
                 if name not in self._partitions:
                     raise Rejected([f"the raw files of {name} are gone"])
-                before, optional = found[-1].period if found else None, new_columns
+                before = found[-1].period if found else None
                 with rejecting_bad_data():
                     day = prepare_day(
                         config,
@@ -202,7 +202,7 @@ class Challenger:
                         self._partitions[name],
                         before,
                         self._cluster,
-                        None if name == names[-1] else optional,
+                        None if name == names[-1] else new_columns,
                     )
                 found.append(day)
             except Rejected as rejection:

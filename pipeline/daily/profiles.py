@@ -21,6 +21,7 @@ from clickrank.pipeline.preprocessing.profile import missing_share
 from clickrank.pipeline.preprocessing.split import Split, read_blocks
 from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets
 from clickrank.pipeline.serving.scorer import Scorer
+from clickrank.pipeline.sources.chunks import spread
 
 SAMPLED_BLOCKS = 24
 VARIES_IN = 0.01
@@ -129,9 +130,10 @@ def profile_day(
     day: PreparedDay, rows: Split, data: DataSettings, fields: Fields, scorer: Scorer | None
 ) -> Profile:
     """Summarises a day's rows. `scorer` is the live model, if it can score them."""
-    places = np.unique(np.linspace(0, len(rows.blocks) - 1, SAMPLED_BLOCKS).astype(int))
     # Small files make small blocks, and then all of them fit.
-    blocks = rows.blocks if rows.rows <= SAMPLED_BLOCKS * 8192 else [rows.blocks[p] for p in places]
+    blocks = (
+        rows.blocks if rows.rows <= SAMPLED_BLOCKS * 8192 else spread(rows.blocks, SAMPLED_BLOCKS)
+    )
     targets = rows.targets(data)
     columns = fields.columns + targets.columns + ["position"] * bool(data.position)
     table = pa.concat_tables(read_blocks(blocks, columns))

@@ -1,7 +1,5 @@
 """Measures the training log and the held-out scores, for a bundle to carry to its server."""
 
-import numpy as np
-
 from clickrank.pipeline import progress, workspace
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.errors import UserError
@@ -13,6 +11,7 @@ from clickrank.pipeline.preprocessing.manifest import parts_of, prepared_folder
 from clickrank.pipeline.preprocessing.split import Segment, blocks_of, read_blocks
 from clickrank.pipeline.serving.lookups import RowBags
 from clickrank.pipeline.serving.skew import ScoreCounts, Tally, TrainingFigures
+from clickrank.pipeline.sources.chunks import spread
 
 SAMPLED_BLOCKS, SAMPLED_SCORE_FILES = 32, 4
 
@@ -29,16 +28,11 @@ def training_figures(config: Config, fitted: Fitted, index: scores.ScoreIndex) -
     return figures
 
 
-def _spread(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
-
-
 def _scores(config: Config, index: scores.ScoreIndex) -> dict[str, ScoreCounts]:
     """A model is surer of the rows that it was fitted on than it will be of any request."""
     files = [file for split in index.splits.values() for file in split.files]
     found: dict[str, ScoreCounts] = {}
-    sampled = [files[at] for at in _spread(len(files), SAMPLED_SCORE_FILES)]
-    for table in scores.read(config.output, sampled):
+    for table in scores.read(config.output, spread(files, SAMPLED_SCORE_FILES)):
         for label, stored in zip(config.data.label_names, index.labels, strict=True):
             link = index.links[stored]
             counts = ScoreCounts.of(link, link.predictions(index.rows(table, stored).logits))
@@ -56,8 +50,7 @@ def _features(config: Config, fitted: Fitted) -> Tally:
     segment = counted.with_counted(segment, manifest.counted) if manifest.counted else segment
     blocks = blocks_of(prepared_folder(config), [segment])
     slots = id_map.fetch_slots(slots_uri(fitted_folder(config), fitted.key), fitted.slots)
-    sampled = [blocks[at] for at in _spread(len(blocks), SAMPLED_BLOCKS)]
-    for table in read_blocks(sampled, fitted.fields.columns):
+    for table in read_blocks(spread(blocks, SAMPLED_BLOCKS), fitted.fields.columns):
         tally.add_rows(bags := RowBags(fitted, slots, table))
         for field in range(len(fitted.fields.ids)):
             for _ in tally.counting(field, bags.look_up(field)[0]):
