@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,9 +21,12 @@ from clickrank.pipeline.daily.periods import HOUR, Period, last_days, period_of
 from clickrank.pipeline.daily.profiles import FeatureStatistics, LiveScores, Profile
 from clickrank.pipeline.daily.releases import Releases
 from clickrank.pipeline.daily.verdicts import HeldBack, Verdict
+from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.evaluation.calibration import fit_level
 from clickrank.pipeline.evaluation.totals import BinaryTotals, ScoredRows
+from clickrank.pipeline.preprocessing.split import Segment, blocks_of, read_blocks
 from tests.support import replays
+from tests.support.data import job_of
 from tests.support.days import config_in, current, day_log, land, run
 from tests.support.runs import cli, metrics_of, saved
 
@@ -262,3 +266,21 @@ def test_a_first_day_without_a_click_does_not_stop_the_loop(tmp_path):
     land(tmp_path, 1)
     verdicts = run(tmp_path, model__name="lr")
     assert "no clicks" in verdicts["day=0"][0] and verdicts["day=1"] == "published"
+
+
+def test_the_counters_of_a_lasting_change_take_in_the_days_that_were_held_back(tmp_path):
+    counters = {"features.counters": [{"by": "item", "half_lives": ["7d"]}]}
+    days = [replays.one_day(day, replays.HIGH if day > 1 else replays.LOW) for day in range(5)]
+    for day in days:
+        day.land(tmp_path / "logs")
+    statuses = [verdict.status for verdict in run_days(config_for(tmp_path, counters))]
+    assert statuses[:7] == ["published"] * 2 + ["rejected"] * 2 + ["published"] * 3
+    whole = {"data.train": str(tmp_path / "logs"), "output": str(tmp_path / "whole")}
+    job = job_of(parse_config(replays.SETTINGS, counters | whole))
+    last = Releases(str(tmp_path / "out")).current().days[-1].rows
+    name = Column(kind="number", source="item:shown:7d").name
+    parts = job.splits.train.segments[0].parts[-1:]
+    expected = pa.concat_tables(
+        read_blocks(blocks_of(job.splits.train.folder, [Segment(parts=parts)]), [name])
+    )
+    np.testing.assert_allclose(last.sample(last.rows, [name])[name], expected[name], rtol=1e-5)

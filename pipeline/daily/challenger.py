@@ -1,6 +1,6 @@
 """Builds a model to take the live one's place, by replaying the recent days."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from clickrank.pipeline import progress
@@ -84,10 +84,12 @@ class Challenger:
     ) -> None:
         self._config, self._releases, self._live, self._builder = config, releases, live, builder
         self._partitions = {partition.name: partition for partition in partitions}
-        self._cluster, generation = builder.cluster, live.release.generation
-        alike = takewhile(lambda release: release.generation == generation, releases.lineage())
-        self._alike = list(alike)
+        self._cluster = builder.cluster
+
+    def _alike(self) -> Iterator[Release]:
         """The kept releases with the live model's network and tables, the newest first."""
+        generation = self._live.release.generation
+        return takewhile(lambda other: other.generation == generation, self._releases.lineage())
 
     def after_edit(self, extra: list[Partition], paired: bool) -> Candidate:
         """`extra` are days to add that the live model has not been trained on."""
@@ -99,7 +101,7 @@ class Challenger:
             key.startswith("train.") and key != "train.batch_size" for key in live.edits
         )
         if live.edits and only_rates and not extra:
-            for base in reversed(self._alike):
+            for base in reversed(list(self._alike())):
                 if 0 < len(later := self._days_after(base)) <= len(replayed):
                     return self._continued(live.wanted, base, later)
         return self._anew(self._config, list(live.release.days), extra, paired)
@@ -110,7 +112,7 @@ class Challenger:
         def corrected(days: Sequence[PreparedDay]) -> list[PreparedDay]:
             return [day if other.name == day.name else other for other in days]
 
-        for base in self._alike:
+        for base in self._alike():
             if day.name in [other.name for other in self._days_after(base)]:
                 return self._continued(self._live.settings, base, corrected(self._days_after(base)))
         return self._anew(self._live.settings, corrected(self._live.release.days), [], True)

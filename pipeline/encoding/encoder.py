@@ -1,7 +1,6 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
-from collections.abc import Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -13,21 +12,21 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.labels import Label
-from clickrank.pipeline.encoding import ids, numbers, shared
+from clickrank.pipeline.encoding import shared
 from clickrank.pipeline.encoding.columns import (
     Column,
     columns_of_labels,
     counted_columns,
     event_columns,
     feature_columns,
-    numbered,
 )
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.derive import Derivation, Expression
 from clickrank.pipeline.encoding.expansion import Expanded, Expansion, dated
 from clickrank.pipeline.encoding.notation import Notation
-from clickrank.pipeline.encoding.parsers import parse_column, parse_list
+from clickrank.pipeline.encoding.parsers import parse_columns
 from clickrank.pipeline.encoding.sql_types import Reading
+from clickrank.pipeline.encoding.usable import KEPT
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Wanted
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
@@ -37,8 +36,6 @@ FORMAT_1_HASH, HASH = "xxh3_64/1", "xxh3_64/2"
 
 docs/formats.md lists how the two differ.
 """
-KEPT = "kept"
-"""With `data.where`, encoded rows have this column, which says whether the row meets it."""
 READINGS: dict[str, Reading] = dict.fromkeys(["id", "ids"], "text")
 READINGS |= {"time": "time", "date": "time", "vector": "numbers"}
 """How an expression should read a column that it passes on as this kind, if not as a number."""
@@ -290,7 +287,7 @@ class Encoder(BaseModel):
         names, sent = set(frame.columns), {}
         for column in (column for column in self.counted if column.source in names):
             if not (unsent := shared.is_null(frame[column.source], context)).all():
-                (values,) = self._parsed([column], frame, context).values()
+                (values,) = parse_columns([column], frame, context, self.synonyms).values()
                 sent[column.name] = values.take(pa.array(np.arange(len(frame)), mask=unsent))
         return sent
 
@@ -310,7 +307,7 @@ class Encoder(BaseModel):
     def _arrays(self, frame: pl.DataFrame, context: ParseContext) -> dict[str, pa.Array]:
         columns = self.columns + self.extras
         if not self.derivation.columns:
-            return self._parsed(columns, frame, context)
+            return parse_columns(columns, frame, context, self.synonyms)
         frame, computed = (
             self.derivation.apply(frame, self.sources, context),
             self.derivation.computed,
@@ -318,49 +315,10 @@ class Encoder(BaseModel):
         time = self.expansion.time
         if time and self.expansion.as_sent and self.expansion.derived_time and time in frame:
             frame = dated(frame, time, context)
-        logged = self._parsed([c for c in columns if c.source not in computed], frame, context)
+        raw = [column for column in columns if column.source not in computed]
         rest = [column for column in columns if column.source in computed]
-        return logged | self._parsed(rest, frame, context.literal())
-
-    def _parsed(
-        self, columns: list[Column], frame: pl.DataFrame, context: ParseContext
-    ) -> dict[str, pa.Array]:
-        """Parses the single values of each block together, and each list or vector by itself."""
-        if context.blocks is None:
-            return self._parsed_cells(columns, frame, context)
-        cells, arrays = frame.to_dict(), dict[str, pa.Array]()
-        groups: dict[Column | int | None, list[Column]] = {}
-        for column in columns:
-            alone = column.kind in ("ids", "vector") or column.out_of
-            key = column if alone else shared.block_of(cells[column.source], context)
-            groups.setdefault(key, []).append(column)
-        for key, group in groups.items():
-            read = [cells[name] for name in {name for c in group for name in c.sources}]
-            parse = partial(self._parsed_cells, group)
-            arrays |= parse(frame, context) if key is None else shared.encoded(read, context, parse)
-        return arrays
-
-    def _parsed_cells(
-        self, columns: list[Column], frame: pl.DataFrame, context: ParseContext
-    ) -> dict[str, pa.Array]:
-        arrays: dict[str, pa.Array] = {}
-        for kind, parse in (("id", ids.hash_ids), ("number", numbers.parse_many)):
-            if alike := [column for column in columns if column.kind == kind]:
-                parsed = parse([frame[column.source] for column in alike], context)
-                arrays.update(zip((c.name for c in alike), map(pa.array, parsed), strict=True))
-        for column in columns:
-            if column.kind == "ids":
-                arrays.update(parse_list(column, frame, context))
-            elif column.out_of:
-                cells = frame[column.source], frame[column.out_of]
-                names = column.name, numbered("out_of", column.place)
-                counts = numbers.parse_counts(*cells, context, column.optional)
-                arrays.update(zip(names, map(pa.array, counts), strict=True))
-            elif column.kind not in ("id", "number"):
-                arrays[column.name] = pa.array(parse_column(column, frame[column.source], context))
-        for name in self.synonyms.keys() & arrays.keys():
-            arrays[name] = _respelt(arrays[name], self.synonyms[name])
-        return arrays
+        logged = parse_columns(raw, frame, context, self.synonyms)
+        return logged | parse_columns(rest, frame, context.literal(), self.synonyms)
 
 
 def _refuse_leaks(
@@ -371,23 +329,3 @@ def _refuse_leaks(
         derived, raw = derivation.needed([name])
         if used := next((n for n in (*labels, position) if n in derived + raw and n != name), None):
             raise UserError(f"features: {name!r} is derived from {used!r}, which scoring lacks.")
-
-
-def usable_rows(table: pa.Table, bad: Collection[int]) -> pa.Table:
-    """Returns encoded rows without the bad ones, and without those that `data.where` excludes."""
-    if not bad and KEPT not in table.column_names:
-        return table
-    usable = is_usable(table, bad)
-    return (table.drop_columns(KEPT) if KEPT in table.column_names else table).filter(usable)
-
-
-def is_usable(table: pa.Table, bad: Collection[int]) -> np.ndarray:
-    usable = np.ones(len(table), bool)
-    usable[list(bad)] = False
-    return usable & table[KEPT].to_numpy() if KEPT in table.column_names else usable
-
-
-def _respelt(hashes: pa.Array, synonyms: dict[str, str]) -> pa.Array:
-    if pa.types.is_list(hashes.type):
-        return pa.ListArray.from_arrays(hashes.offsets, _respelt(hashes.values, synonyms))
-    return pa.array(ids.respelt(hashes.to_numpy(), synonyms))

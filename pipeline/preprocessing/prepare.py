@@ -15,7 +15,8 @@ import xxhash
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.encoding.encoder import Encoder, is_usable, usable_rows
+from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.usable import is_usable, usable_rows
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.manifest import (

@@ -10,7 +10,7 @@ from clickrank.pipeline.config.features import DenseFeature, SparseFeature
 from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.config.metrics import Metric
 from clickrank.pipeline.encoding.columns import Column, column_of, columns_of_labels, weights_name
-from clickrank.pipeline.encoding.encoder import usable_rows
+from clickrank.pipeline.encoding.usable import usable_rows
 from clickrank.pipeline.errors import UserError, suggestion
 from clickrank.pipeline.evaluation.totals import ScoredRows, totals_for
 from clickrank.pipeline.preprocessing.split import side_by_side

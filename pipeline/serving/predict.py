@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from clickrank.pipeline import progress, storage, stores
 from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.encoding.encoder import KEPT
+from clickrank.pipeline.encoding.usable import KEPT
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan, absent_from_all, work_in
 from clickrank.pipeline.serving import replay

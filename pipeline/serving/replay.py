@@ -16,7 +16,8 @@ from clickrank.pipeline import progress
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.encoding import shared, times
-from clickrank.pipeline.encoding.encoder import KEPT, Encoder, is_usable
+from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.usable import KEPT, is_usable
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.backfill import (
     IS_EVENT,

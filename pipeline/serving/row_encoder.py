@@ -11,7 +11,8 @@ import pyarrow as pa
 import xxhash
 
 from clickrank.pipeline.encoding.context import ParseContext
-from clickrank.pipeline.encoding.encoder import Encoder, is_usable
+from clickrank.pipeline.encoding.encoder import Encoder
+from clickrank.pipeline.encoding.usable import is_usable
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.live import NO_ID
 from clickrank.pipeline.serving.inputs import BadRow, as_dicts, as_frame, is_dicts, with_context
