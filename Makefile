@@ -18,8 +18,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/clickrank demo
 
+# Each worker takes whole files, whose tests share trained models and servers.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

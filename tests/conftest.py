@@ -13,6 +13,9 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo"
 )
 os.environ.pop("RAY_ADDRESS", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores, and OpenMP's threads would mostly wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -36,6 +36,15 @@ from tests.support.runs import assert_same_tensors
 from tests.test_models import build, call
 
 
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    """The kernels divide their work among torch's threads, of which a test worker has only one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)
+
+
 def fbgemm(rows, width, features, **changes):
     specs = [(count, width, EmbeddingLocation.HOST, ComputeDevice.CPU) for count in rows]
     options = Sharder(0.1).fused_params | changes
