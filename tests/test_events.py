@@ -335,7 +335,9 @@ def test_a_counted_column_that_is_sent_is_used_as_sent(model):
     row = {"user": "u1", "item": 5000, "time": DAY_3, "request": None}
     history, rate = "item:history:user:clicked", "item:clicked_rate:1d"
     sent = [{}, {rate: None, history: None}, {rate: 1.5}, {history: []}, {history: [140, 141]}]
-    plain, unsent, *others = found = model.predict([row | columns for columns in sent])
+    plain, _, *others = found = model.predict([row | columns for columns in sent])
+    # A row's last bit can depend on its place in the batch, so the nulls take the same place.
+    unsent, *_ = model.predict([row | columns for columns in [sent[1], sent[0], *sent[2:]]])
     assert unsent == plain
     assert len({plain, *others}) == 4
     np.testing.assert_allclose(model.predict([row | sent[2]]), found[2], atol=1e-6)

@@ -313,7 +313,7 @@ def test_only_what_training_saw_missing_may_be_left_out(tmp_path):
     export(str(tmp_path / "out"), str(tmp_path / "bundle"))
     model = Follower(str(tmp_path / "bundle")).scorer
     taken = [{"item": 1, "by": None}, {"double": 2, "by": {"user": None}, "by.shop": None}]
-    first, second = model.predict(taken)
+    first, second = (model.predict([row])[0] for row in taken)
     assert first == second == model.predict([taken[0] | {"time": time.time()}])[0]
     with pytest.raises(UserError, match=r"Row 2: it leaves out 'by\.shop', 'item', which"):
         model.predict([*taken, {"by": {"user": "u1"}}])

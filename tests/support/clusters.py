@@ -46,8 +46,9 @@ def main(folder):
 
     cluster, port, small = Cluster(), services.free_port(), {"object_store_memory": 200 << 20}
     for node in range(3):
-        # Each node has its own working and temporary folder.
-        (own := Path(folder, f"node{node}")).mkdir()
+        # Each node has its own working and temporary folder. It is in the short home folder, since
+        # Ray makes sockets there, whose paths may have only about 100 characters.
+        (own := Path(os.environ["HOME"], f"node{node}")).mkdir()
         os.chdir(own)
         os.environ["TMPDIR"] = str(own)
         head = {"include_dashboard": True, "dashboard_port": port} if node == 0 else {}
