@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint tools gpu-check benchmark
+.PHONY: install demo test lint tools gpu-check image-check benchmark
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ gpu-check: install
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.heads
+
+image-check:
+	k8s/image-check.sh
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -22,6 +22,7 @@ from benchmarks.peers import common as c
 from clickrank.models.catalogue import MODELS
 from clickrank.models.layout import NUMBERS, Field, Layout, Table
 from clickrank.models.network import Network
+from clickrank.models.norms import RankShare
 from clickrank.models.objective import LossTerms, NetworkLoss, compiled
 from clickrank.models.settings import ModelSettings
 
@@ -85,7 +86,7 @@ def our_loss(name, size):
     )
     head = resolve_name(MODELS[settings.name].head)(settings, layout.shape)
     terms = LossTerms({"label": 1.0}, 1 / size, vector_penalty=100 / size, linear_penalty=13 / size)
-    loss = NetworkLoss(Network(layout, head), terms)
+    loss = NetworkLoss(Network(layout, head), terms, RankShare(size))
     loss.bf16, loss.width = True, layout.width
     return loss
 

@@ -3,13 +3,14 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import time
 from typing import Annotated, Literal
 
 import typer
 
-from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.errors import Failure, Interrupted, UserError
 
 FIRST_RANK_HEAD_START_SECONDS = 5
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -286,6 +287,8 @@ def main() -> None:
     # Imports make many objects and little garbage, so looking through them only slows the start.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(Interrupted.exit_status))
     try:
         _dispatch()
     except Failure as error:

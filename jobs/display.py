@@ -72,7 +72,10 @@ def print_metrics(metrics: dict[str, Any] | None, output: str) -> None:
     for header, rows in by_kind.items():
         print_table(["", *(title for _, title in header)], rows)
     train = metrics["train"]
-    print(f"Trained on {train['kept_rows']:,} rows at {train['rows_per_second']:,.0f} rows/s.")
+    print(
+        f"Trained on {train['kept_rows']:,} rows at {train['rows_per_second']:,.0f} rows/s, "
+        f"waiting for data {train['data_wait']:.0%} of the time."
+    )
     show(f"See metrics.json and {storage.join(output, 'report.html')}")
     for warning in metrics["warnings"]:
         show(f"Warning: {warning}")

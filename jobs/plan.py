@@ -20,8 +20,17 @@ def main(
 ) -> None:
     config = load_config(path, overrides)
     with in_use(config), Cluster() as cluster:
-        job = preprocess(config, cluster)
-    from clickrank.pipeline.training import builder, planning
+        job = preprocess(config, cluster, gpus=nodes * gpus_per_node)
+    from clickrank.pipeline.training import builder
+    from clickrank.pipeline.training.hardware import RankHardware
+
+    try:
+        from clickrank.pipeline.training import planning
+    except OSError as error:
+        raise UserError(
+            f"FBGEMM cannot be loaded ({error}). Its CUDA build needs an NVIDIA driver, so on "
+            "this machine install the cpu extra, or use the CPU image."
+        ) from None
 
     layout = builder.build_layout(job.config, job.fitted, job.splits.train.impressions)
     tables = {table.name: table for table in layout.tables}
@@ -30,7 +39,12 @@ def main(
             wanted = f"a table's name, `=`, and up to {MAX_TABLE_ROWS:,} rows"
             raise UserError(f"--ids takes {wanted}.{suggestion(name, tables)}")
         tables[name].rows = int(rows)
-    plan = planning.forecast(job.config, layout, nodes, gpus_per_node, gpu_gb * 1e9, host_gb * 1e9)
+    ranks = [
+        RankHardware(str(node), int(host_gb * 1e9), gpu, int(gpu_gb * 1e9))
+        for node in range(nodes)
+        for gpu in range(gpus_per_node)
+    ]
+    plan = planning.forecast(job.config, layout, ranks)
     print(f"{nodes} x {gpus_per_node} GPUs of {gpu_gb:g} GB, batch {job.config.train.batch_size:,}")
     print_table(
         ["table", "placement", "rows", "width", "with optimizer", "traffic a step"],

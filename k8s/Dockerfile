@@ -9,6 +9,8 @@ FROM python:3.11-slim
 ARG EXTRA=cuda
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt PYTHONUNBUFFERED=1 \
     RAY_USAGE_STATS_ENABLED=0 NUMBA_CACHE_DIR=/tmp/numba
+# GKE mounts the NVIDIA driver here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 wget \

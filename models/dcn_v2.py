@@ -28,7 +28,9 @@ class Mixture(nn.Module):
         low = torch.einsum("ber,esr->bes", low, self.c).tanh()
         gates = gates.to(low.dtype)
         mixed = self.u((low * gates[:, :, None]).flatten(1))
-        return torch.addcmul(mixed, gates.sum(1, keepdim=True), self.bias.to(mixed.dtype))
+        # Autocast on CUDA widens a sum to fp32, and every later layer would follow it.
+        shares = gates.sum(1, keepdim=True, dtype=mixed.dtype)
+        return torch.addcmul(mixed, shares, self.bias.to(mixed.dtype))
 
 
 class MatrixCross(CrossNetwork):
@@ -53,7 +55,8 @@ class MatrixCross(CrossNetwork):
     def forward(self, x0: Tensor) -> Tensor:
         x = x0
         for layer in self.layers:
-            x = torch.addcmul(x, x0, layer(x))
+            # The backward of `addcmul` would make two more passes, to multiply by its factor of 1.
+            x = (x0 * layer(x)).add_(x)
         return x
 
 

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from clickrank.models.interactions import dots
+from clickrank.models.norms import BatchNorm
 from clickrank.models.settings import ModelSettings
+
+__all__ = ["MLP", "BatchNorm", "Dropout", "Logit"]
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": lambda: nn.ReLU(inplace=True),
@@ -35,35 +38,6 @@ class Logit(nn.Linear):
         return (x * self.weight).sum(2) if x.dim() > 2 else dots(x, self.weight).squeeze(1)
 
 
-class BatchNorm(nn.BatchNorm1d):
-    """Batch norm whose statistics cover the rows of all ranks, and leave out padding.
-
-    That keeps a model's results the same on any number of ranks. Torch's SyncBatchNorm will not
-    do, since it runs only on GPUs and knows nothing of padding. Pass `Inputs.real` as `real`.
-    """
-
-    sum_over_ranks: Callable[[Tensor], Tensor] | None = None
-    """A differentiable all-reduce, which training sets when there are several ranks."""
-
-    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
-        if not self.training or (real is None and self.sum_over_ranks is None and len(x) > 1):
-            return super().forward(x)
-        total = self.sum_over_ranks or (lambda local: local)
-        mask = (x.new_ones(len(x)) if real is None else real)[:, None].to(self.weight.dtype)
-        sums = total(torch.cat([(x * mask).sum(0), mask.sum(0), mask.new_full([1], len(x))]))
-        count, places = sums[-2].detach(), sums[-1].detach()
-        centered = x - (mean := sums[:-2] / count)
-        variance = total((centered.square() * mask).sum(0)) / count
-        with torch.no_grad():
-            # A last batch of a few rows must not undo what full ones have measured.
-            momentum = ((count > 0.5 * places) & (count > 1)).to(mean.dtype) * (self.momentum or 0)
-            self.running_mean.lerp_(mean, momentum)  # type: ignore[union-attr]
-            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)  # type: ignore[union-attr]
-            self.num_batches_tracked.add_(1)  # type: ignore[union-attr]
-        scale = self.weight * torch.rsqrt(variance + self.eps)
-        return torch.addcmul(self.bias, centered, scale).to(x.dtype)
-
-
 class Dropout(nn.Dropout):
     """Dropout that draws four 16-bit numbers from each random integer, when it is on a CPU.
 
@@ -75,7 +49,8 @@ class Dropout(nn.Dropout):
             return super().forward(x)
         words = torch.randint(-(2**63), 2**63 - 1, [-(-x.numel() // 4)])
         draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-        return x * (draws >= round(self.p * 2**16) - 2**15).to(x.dtype).div_(1 - self.p)
+        kept = draws >= round(self.p * 2**16) - 2**15
+        return x * torch.mul(kept, 1 / (1 - self.p), out=x.new_empty(x.shape))
 
 
 class MLP(nn.Module):
@@ -88,7 +63,8 @@ class MLP(nn.Module):
         normed = bool(settings.batch_norm)
         # Batch norm cancels a bias, whose gradient would be rounding noise for Adam to amplify.
         self.linears = nn.ModuleList(nn.Linear(a, b, bias=not normed) for a, b in pairwise(widths))
-        self.norms = nn.ModuleList(BatchNorm(b) for b in widths[1:] if normed)
+        slices = settings.norm_slices or 1
+        self.norms = nn.ModuleList(BatchNorm(b, slices=slices) for b in widths[1:] if normed)
         self.activation = ACTIVATIONS[settings.activation]()
         self.dropout = Dropout(settings.dropout or 0)
 

@@ -13,6 +13,8 @@ PAIRS = "(pairs)"
 """The name of POLY2's field and table."""
 NUMBERS = "numbers"
 """The name of the dense group that holds the scaled numbers and their missing flags."""
+WIDEST = 1024
+"""CUDA changes to a slower kernel past this, and refuses twice as much. Wider tables are cut."""
 
 
 class Table(BaseModel):
@@ -29,6 +31,11 @@ class Table(BaseModel):
     def width(self) -> int:
         """How many values a row has, with padding: FBGEMM takes only multiples of 4."""
         return max(4, -(-(self.dim + self.linear) // 4) * 4)
+
+    @property
+    def strips(self) -> int:
+        """Into how many narrower tables it is cut for FBGEMM."""
+        return -(-self.width // WIDEST)
 
 
 class Field(BaseModel):

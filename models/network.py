@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from clickrank.models.attention import Attention
 from clickrank.models.head import Head, IdSequence, Inputs
+from clickrank.models.interactions import dots
 from clickrank.models.layout import NUMBERS, Layout
 from clickrank.models.losses import conditioned
 from clickrank.models.position import PositionBias
@@ -43,6 +44,14 @@ class Unpack(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.groups, self.shape = layout.groups, layout.shape
+        # For each column of each group's rows, whether it is in a vector or is a linear weight.
+        kinds = [torch.zeros(2, group.width) for group in self.groups]
+        for group, kind in zip(self.groups, kinds, strict=True):
+            kind[0, : group.dim] = 1
+            if group.linear_at is not None:
+                kind[1, group.linear_at : group.linear_at + len(layout.labels)] = 1
+        self.kinds: Tensor
+        self.register_buffer("kinds", torch.cat(kinds, 1), persistent=False)
 
     def forward(
         self,
@@ -52,13 +61,14 @@ class Unpack(nn.Module):
         real: Tensor | None,
         penalty: Penalty | None,
     ) -> tuple[Inputs, Tensor]:
-        labels = len(self.shape.labels)
-        linear, cost = pooled.new_zeros(pooled.shape[0], labels), pooled.new_zeros(())
+        """The second result has the penalty's gradient. Its value is twice the penalty."""
+        labels, linears, costs = len(self.shape.labels), [], []
         vectors, sequences = [], {}
         widths = [group.size * group.width for group in self.groups]
         # A split has one gradient buffer for all its parts, where each slice would have its own.
         parts = pooled.split(widths, dim=1) if len(widths) > 1 else [pooled]
-        for group, part in zip(self.groups, parts, strict=True):
+        kinds = self.kinds.split([group.width for group in self.groups], dim=1)
+        for group, part, kind in zip(self.groups, parts, kinds, strict=True):
             rows = part.unflatten(1, (group.size, group.width))
             vector, rest = rows.split([group.dim, group.width - group.dim], dim=2)
             if group.sequence:
@@ -67,18 +77,22 @@ class Unpack(nn.Module):
                 sequences[group.sequence] = IdSequence(vector, mask)
             elif group.dim:
                 vectors.append(vector.flatten(1))
-            if group.dim and penalty:
-                squares = (vector * vector).sum(2)
-                cost = cost + penalty.vectors * (penalty.rarity[:, group.fields] * squares).sum()
             if group.linear_at is not None:
-                weights = rest.narrow(2, group.linear_at - group.dim, labels)
-                linear = linear + weights.sum(1)
-                if penalty:
-                    squares = (weights * weights).sum(2)
-                    cost = cost + penalty.linear * (penalty.rarity[:, group.fields] * squares).sum()
+                linears.append(rest.narrow(2, group.linear_at - group.dim, labels).sum(1))
+            if penalty:
+                # With its gradient written out, the penalty takes a quarter of the operations.
+                strengths = torch.add(kind[0] * penalty.vectors, kind[1], alpha=penalty.linear)
+                pull = (rows.detach() * strengths).mul_(penalty.rarity[:, group.fields, None])
+                costs.append((rows * pull).sum())
         vectors = vectors or [pooled[:, :0]]
         side_by_side = torch.cat(vectors, dim=1) if len(vectors) > 1 else vectors[0]
-        return Inputs(self.shape, linear, side_by_side, dense, sequences, real), 0.5 * cost
+        linear = _total(linears) if linears else pooled.new_zeros(pooled.shape[0], labels)
+        cost = _total(costs) if costs else pooled.new_zeros(())
+        return Inputs(self.shape, linear, side_by_side, dense, sequences, real), cost
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
 
 
 class Network(nn.Module):
@@ -96,7 +110,8 @@ class Network(nn.Module):
         self.position = PositionBias(layout) if layout.positions else None
         self._attended = layout.attention
         self.attention = nn.ModuleList(Attention(layout.shape.pooled[n]) for n in layout.attention)
-        self._linear_numbers, self._deep_numbers = layout.linear_numbers, layout.deep_numbers
+        self.linear_numbers = _Columns(layout.linear_numbers)
+        self.deep_numbers = _Columns(layout.deep_numbers)
         count = len(self.labels) * len(layout.linear_numbers)
         self.number_weights = nn.Parameter(torch.zeros(count)) if count else None
 
@@ -114,13 +129,14 @@ class Network(nn.Module):
         says how many ids each row has in each sequence.
         """
         numbers = dense[NUMBERS]
-        dense = {**dense, NUMBERS: _columns(numbers, self._deep_numbers)}
+        dense = {**dense, NUMBERS: self.deep_numbers(numbers)}
         inputs, cost = self.unpack(pooled, dense, lengths, real, penalty)
         inputs.linears = inputs.linears + self.bias
         if self.number_weights is not None:
             weights = self.number_weights.view(len(self.labels), -1)
-            weighted = _columns(numbers, self._linear_numbers)[:, None] * weights
-            inputs.linears = inputs.linears + NUMBER_GAIN * weighted.sum(2)
+            inputs.linears = inputs.linears + dots(
+                self.linear_numbers(numbers), NUMBER_GAIN * weights
+            )
         if self._attended:
             vectors, pairs = inputs.pooled, zip(self._attended.items(), self.attention, strict=True)
             inputs.add_to_pooled(
@@ -142,6 +158,14 @@ class Network(nn.Module):
         return conditioned(self.links, placed)
 
 
-def _columns(numbers: Tensor, picked: list[int]) -> Tensor:
-    """Indexing by a list makes a copy, so it is avoided where all columns or none are picked."""
-    return numbers[:, : len(picked)] if len(picked) in (0, numbers.shape[1]) else numbers[:, picked]
+class _Columns(nn.Module):
+    """Picks some of the numbers. The indices live on the device, so no step has to copy them."""
+
+    def __init__(self, picked: list[int]) -> None:
+        super().__init__()
+        self.leading = picked == list(range(len(picked)))
+        self.picked: Tensor
+        self.register_buffer("picked", torch.tensor(picked, dtype=torch.int64), persistent=False)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return numbers[:, : len(self.picked)] if self.leading else numbers[:, self.picked]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from clickrank.models.losses import summed_loss
 from clickrank.models.network import Network, Penalty
+from clickrank.models.norms import RankShare, share_batch
 
 
 class DenseBatch(Protocol):
@@ -38,7 +39,7 @@ class LossTerms(NamedTuple):
 
 class Losses(NamedTuple):
     minimized: Tensor
-    """The scaled loss plus the penalty."""
+    """Has the gradient of the scaled loss plus the penalty. Nothing reads its value."""
     summed: Tensor
     """The labels' losses, without the penalty, summed over the rows. It carries no gradient."""
 
@@ -54,9 +55,10 @@ class NetworkLoss(nn.Module):
     the many small operations of the loss cost no launches of their own.
     """
 
-    def __init__(self, network: Network, terms: LossTerms) -> None:
+    def __init__(self, network: Network, terms: LossTerms, share: RankShare) -> None:
         super().__init__()
         self.network, self.terms, self.bf16 = network, terms, False
+        self.statistics = share_batch(network, share)
 
     def logits(self, pooled: Tensor, batch: DenseBatch) -> tuple[dict[str, Tensor], Tensor]:
         """The head's logits, and the penalty, which is 0 outside training."""
@@ -77,20 +79,19 @@ class NetworkLoss(nn.Module):
         return logits, cost
 
     def summed(self, as_logged: dict[str, Tensor], batch: DenseBatch) -> Tensor:
-        terms = self.terms
-        losses = [
-            terms.label_weights[name]
-            * summed_loss(
-                link, as_logged[name] + terms.offset, batch.labels[name], batch.weights[name]
-            )
-            for name, link in self.network.links.items()
-        ]
-        return sum(losses[1:], losses[0]) / terms.mean_weight
+        terms, losses = self.terms, []
+        for name, link in self.network.links.items():
+            logits = as_logged[name] + terms.offset if terms.offset else as_logged[name]
+            loss = summed_loss(link, logits, batch.labels[name], batch.weights[name])
+            weight = terms.label_weights[name] / terms.mean_weight
+            losses.append(loss if weight == 1 else loss * weight)
+        return sum(losses[1:], losses[0])
 
     def forward(self, pooled: Tensor, batch: DenseBatch) -> Losses:
         logits, cost = self.logits(pooled, batch)
         loss = self.summed(self.network.outcomes(logits, batch.positions), batch)
-        return Losses(loss * self.terms.scale + cost, loss.detach())
+        minimized = torch.add(cost, loss, alpha=self.terms.scale)
+        return Losses(self.statistics(minimized) if self.statistics else minimized, loss.detach())
 
 
 def compiled(loss: nn.Module, cuda_graphs: bool) -> Callable[..., Losses]:

@@ -62,7 +62,12 @@ class ModelSettings(Settings):
     activation: Activation = "silu"
     """The function after each hidden layer. ReLU's kink lets rounding differences grow."""
     batch_norm: bool | None = None
-    """Normalize each hidden layer over the global batch."""
+    """Normalize each hidden layer over the batch, or over each of its `norm_slices`."""
+    norm_slices: Annotated[int, Field(gt=0, le=256)] | None = None
+    """Into how many equal slices batch norm cuts the global batch. If the number of ranks divides
+    this, they need not wait for each other in every layer. If you set `batch_norm` yourself, the
+    default is 1.
+    """
     dropout: Share | None = None
     """The share of each hidden layer's outputs that training drops."""
     cross_layers: NonNegativeInt = 2

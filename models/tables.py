@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedTensor
 
-from clickrank.models.layout import Layout
-
-WIDEST = 1024
-"""CUDA changes to a slower kernel past this, and refuses twice as much. Wider tables are cut."""
+from clickrank.models.layout import WIDEST, Layout
 
 
 class Strip(NamedTuple):

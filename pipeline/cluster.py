@@ -1,11 +1,11 @@
 """Runs tasks on Ray: a cluster when RAY_ADDRESS is set, or else a private one on this machine."""
 
-import math
 import os
 import secrets
 import site
 import socket
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from clickrank.pipeline import container, progress
+from clickrank.pipeline import progress
+from clickrank.pipeline.container import cores
 from clickrank.pipeline.environment import environment
 from clickrank.pipeline.errors import Failure, UserError
 from clickrank.pipeline.memory import keep_freed_memory
@@ -25,6 +26,8 @@ WORTH_RAY_BYTES = 1 << 30
 WORTH_THREADS_BYTES = 32 << 20
 MOST_THREADS = 4  # more would wait for the interpreter's lock
 TASKS_AHEAD_A_CORE = 8
+MOST_NODES = 1024
+SIZE_CHECK_SECONDS = 1
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -39,9 +42,33 @@ def address() -> str | None:
     return target if target and target != "local" else None
 
 
-def cores() -> int:
-    """The cores that this process may use, within its container's quota if it has one."""
-    return max(math.ceil(min(len(os.sched_getaffinity(0)), container.cpu_quota())), 1)
+def largest_size() -> list[dict[str, float]]:
+    """The resources of each node that the cluster has, or that its autoscaler may add.
+
+    A cluster that has no workers and says nothing of any to come is waited for, since it cannot yet
+    be told whether they will have GPUs.
+    """
+    with connected() as ray:
+        # Ray has no public way to ask this. Its own libraries read the same record.
+        config = ray._private.state.state.get_cluster_config()  # noqa: SLF001
+        groups = config.node_group_configs if config else []
+        # A negative count stands for no limit.
+        counts = [MOST_NODES if g.max_count < 0 else min(g.max_count, MOST_NODES) for g in groups]
+        planned = [dict(g.resources) for g, n in zip(groups, counts, strict=True) for _ in range(n)]
+        if not any(node.get("CPU") for node in planned):
+            _wait_for_a_worker(ray)
+        present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return max(present, planned, key=_size)
+
+
+def _size(nodes: list[dict[str, float]]) -> list[float]:
+    return [sum(node.get(kind, 0) for node in nodes) for kind in ("GPU", "CPU")]
+
+
+def _wait_for_a_worker(ray: Any) -> None:
+    if not ray.cluster_resources().get("CPU"):
+        progress.say("Waiting for the Ray cluster's first worker")
+        ray.get(ray.remote(lambda: None).remote())  # a waiting task is what an autoscaler acts on
 
 
 class _InThread(NamedTuple):
@@ -60,6 +87,7 @@ class Cluster:
     def __init__(self) -> None:
         self._exits, self._threads = ExitStack(), 0
         self._ray: Any = None
+        self._ray_cpus, self._measured_at = 1, float("-inf")
         self.home: str | None = None
 
     def __enter__(self) -> Self:
@@ -86,7 +114,10 @@ class Cluster:
         if not address():
             self.home = str(Path.home())
         self._ray = self._exits.enter_context(connected())
-        self._task = self._ray.remote(call_at_home)
+        _wait_for_a_worker(self._ray)
+        # A private Ray's workers inherit these, and a cluster's must be told.
+        own = {"runtime_env": {"env_vars": ONE_THREAD}} if address() else {"num_cpus": 1}
+        self._task = self._ray.remote(**own)(call_at_home)
 
     def share(self, value: Any) -> Any:
         """A handle that tasks receive as `value`, sent to each node once."""
@@ -122,21 +153,25 @@ class Cluster:
         waiting tasks, and where those have spilled to disk they would push each other out again.
         """
         handles = (self.submit(function, *args, results=results) for args in calls)
-        for started in running_ahead(handles, self._cpus - 1):
+        for started in running_ahead(handles, lambda: self._cpus - 1):
             if self._ray:
                 self._ray.wait([started[0] if results > 1 else started], fetch_local=False)
             yield started
 
     @property
     def _cpus(self) -> int:
-        return int(self._ray.cluster_resources().get("CPU", 1) if self._ray else self._threads)
+        """The cores that there are now. A cluster grows while its tasks wait."""
+        if self._ray and time.monotonic() - self._measured_at > SIZE_CHECK_SECONDS:
+            self._ray_cpus = int(self._ray.cluster_resources().get("CPU", 1))
+            self._measured_at = time.monotonic()
+        return self._ray_cpus if self._ray else self._threads
 
     def map(
         self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]
     ) -> Iterator[Result]:
         """The results in order. Only so many wait to be taken, which bounds their memory."""
         handles = (self.submit(function, *args) for args in calls)
-        return map(self.get, running_ahead(handles, TASKS_AHEAD_A_CORE * self._cpus))
+        return map(self.get, running_ahead(handles, lambda: TASKS_AHEAD_A_CORE * self._cpus))
 
 
 def _resolved(value: Any) -> Any:
@@ -146,12 +181,12 @@ def _resolved(value: Any) -> Any:
     return result if value.part is None else result[value.part]
 
 
-def running_ahead(started: Iterable[Result], ahead: int) -> Iterator[Result]:
-    """Gives each piece of work once `ahead` later ones have been started."""
+def running_ahead(started: Iterable[Result], ahead: Callable[[], int]) -> Iterator[Result]:
+    """Gives each piece of work once `ahead()` later ones have been started."""
     waiting: deque[Result] = deque()
     for work in started:
         waiting.append(work)
-        if len(waiting) > ahead:
+        while waiting and len(waiting) > ahead():
             yield waiting.popleft()
     while waiting:
         yield waiting.popleft()

@@ -7,6 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+V1_MEMORY_FILES = ["limit_in_bytes", "usage_in_bytes"]
+
+
+def cores() -> int:
+    """The cores that this process may use, within its container's quota if it has one."""
+    return max(math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())), 1)
 
 
 def cpu_quota() -> float:
@@ -28,6 +34,24 @@ def memory_limit() -> int:
             with suppress(OSError, ValueError):
                 limits.append(int((folder / name).read_text()))
     return min(limits)
+
+
+def free_memory() -> int:
+    """The bytes that are still available, on the host and within the container's limit.
+
+    A cgroup counts the cached pages of files as used, though the kernel drops them when it must.
+    """
+    import psutil
+
+    free = [psutil.virtual_memory().available]
+    for folder in _folders("memory"):
+        for names, prefix in ((["max", "current"], ""), (V1_MEMORY_FILES, "total_")):
+            with suppress(OSError, ValueError, KeyError):
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+                kinds = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = sum(int(kinds[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
+                free.append(limit - used + cached)
+    return min(free)
 
 
 def _folders(controller: str) -> Iterator[Path]:

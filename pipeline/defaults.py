@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from clickrank.models.catalogue import LogSize, spec_of
+from clickrank.pipeline import devices
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, flatten
+from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.fields import id_fields
 from clickrank.pipeline.preprocessing.split import Split
 
@@ -15,6 +17,9 @@ LARGE_LOG_ROWS = 500_000
 ROWS_TO_TRAIN_ON = 3_000_000
 """A smaller log is repeated until about this many rows have been seen."""
 MOST_EPOCHS = 12
+MOST_ROWS_ON_CPUS, MOST_ROWS_A_GPU, LARGEST_BATCH = 4096, 16_384, 131_072
+"""Limits on the default batch. Past the first, a CPU gets no faster."""
+FEWEST_SLICES, MOST_SLICES, FEWEST_ROWS_A_SLICE, ROWS_A_SLICE = 8, 64, 32, 2048
 STEPS_ON_AGGREGATED_ROWS = 3000
 """An aggregated log gets as many steps as its impressions would have, up to this many."""
 CLICKS_FOR_BUCKETS = 2000
@@ -23,7 +28,7 @@ ROWS_BETWEEN_VALIDATIONS = 5_000_000
 MOST_TABLE_RATE_ON_A_LARGE_LOG = 0.05
 
 
-def choose(config: Config, train: Split) -> dict[str, Any]:
+def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, Any]:
     """A value for every key that has no fixed default. docs/training.md gives the reasons."""
     spec, features, given = spec_of(config.model.name), config.features, config.train
     # The model follows the impressions, and only the schedule follows the rows that hold them.
@@ -41,6 +46,11 @@ def choose(config: Config, train: Split) -> dict[str, Any]:
         transforms[f"features.counters.{place}.transform"] = "log" if plain else transform
     fields = len(id_fields(filled(config, transforms).features.flat))
     batch = given.batch_size or _batch_size(rows)
+    if not given.batch_size and _batch_size(rows, LARGEST_BATCH) > batch:
+        gpus = devices.gpu_count(given) if gpus is None else gpus  # this takes seconds
+        batch = _batch_size(rows, _within(gpus * MOST_ROWS_A_GPU, batch, LARGEST_BATCH))
+    # A larger batch has fewer and less noisy steps. Adagrad's step already grows with it.
+    speed_up = math.sqrt(max(batch / MOST_ROWS_ON_CPUS, 1))
     epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     validate_every = -(-steps // validations)
@@ -56,7 +66,7 @@ def choose(config: Config, train: Split) -> dict[str, Any]:
         **transforms,
         "train.batch_size": batch,
         "train.epochs": epochs,
-        "train.learning_rate": 3e-3 if large else 1e-3,
+        "train.learning_rate": float(f"{(3e-3 if large else 1e-3) * speed_up:.2g}"),
         "train.initial_accumulator": accumulator,
         "train.linear_penalty": fields / 2,
         "train.validate_every": validate_every,
@@ -64,6 +74,11 @@ def choose(config: Config, train: Split) -> dict[str, Any]:
         "train.patience": 3 if epochs > 1 else 0,
     }
     chosen |= spec.defaults(LogSize(shown, fields, large))
+    if "model.batch_norm" in chosen:
+        sliced = config.model.batch_norm is None
+        chosen["model.norm_slices"] = _norm_slices(batch) if sliced else None
+    if batch % (slices := config.model.norm_slices or 1):
+        raise UserError(f"model.norm_slices: {slices} does not divide the batch of {batch} rows.")
     rate, most = chosen["train.embedding_learning_rate"], MOST_TABLE_RATE_ON_A_LARGE_LOG
     chosen["train.embedding_learning_rate"] = round(
         min(rate, most) if rows > LARGE_LOG_ROWS else rate, 4
@@ -71,8 +86,15 @@ def choose(config: Config, train: Split) -> dict[str, Any]:
     return chosen
 
 
-def _batch_size(rows: int) -> int:
-    return _within(2 ** round(math.log2(2 * rows**0.5)), 256, 4096)
+def _batch_size(rows: int, most: int = MOST_ROWS_ON_CPUS) -> int:
+    return _within(2 ** round(math.log2(2 * rows**0.5)), 256, most)
+
+
+def _norm_slices(batch: int) -> int:
+    """A power of two, and enough for one slice on each rank that the batch is worth."""
+    wanted = _within(batch // ROWS_A_SLICE, FEWEST_SLICES, MOST_SLICES)
+    wanted = _within(batch // FEWEST_ROWS_A_SLICE, 1, wanted)
+    return math.gcd(batch, 1 << (wanted.bit_length() - 1))
 
 
 def _epochs(rows: int) -> int:
@@ -86,7 +108,8 @@ def _within(value: int, low: int, high: int) -> int:
 def left_out(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` whose keys the config leaves open."""
     given = dict(flatten(config.model_dump()))
-    return {key: value for key, value in values.items() if given.get(key, True) is None}
+    wanted = {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in wanted.items() if given.get(key, True) is None}
 
 
 def filled(config: Config, values: Mapping[str, Any]) -> Config:

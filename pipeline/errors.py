@@ -18,6 +18,10 @@ class Failure(Exception):
         return printable(super().__str__())
 
 
+class Transient(Failure):
+    """A process has died or is stuck. A restart may mend this, unlike a user's mistake."""
+
+
 class UserError(Failure):
     """A problem that the user can fix. The message names the cause and the place."""
 

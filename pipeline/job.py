@@ -49,6 +49,10 @@ MAY_CHANGE = [
     *(f"data.join.*.{key}" for key in ("table", "format", "columns", "separator", "encoding")),
     "train.kernels",
     "train.compile",
+    "train.profile",
+    "train.reader",
+    "sharding.exchange_precision",
+    "sharding.*_bandwidth",
     "train.*checkpoint*",
     "sharding.tables*",
     "evaluation.*",
@@ -98,11 +102,13 @@ class Job:
     loop gives these, since its validation rows are all of one time of day."""
 
 
-def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None) -> Job:
+def preprocess(
+    config: Config, cluster: Cluster, trained: Trained | None = None, gpus: int | None = None
+) -> Job:
     """Prepares the logs, splits them, chooses the defaults and fits the id map.
 
     With `trained`, it refuses a job that cannot continue from that model. The caller claims
-    the run's folders first, with `workspace`.
+    the run's folders first, with `workspace`. `gpus` stands in for the number that would be found.
     """
     started, earlier = time.perf_counter(), None
     if trained:
@@ -127,7 +133,7 @@ def preprocess(config: Config, cluster: Cluster, trained: Trained | None = None)
     if trained:
         _check_same_rows(config, splits, trained)
     manifest, splits = with_counters(manifest, splits, prepared_folder(config), cluster)
-    config, chosen = with_defaults(config, splits.train)
+    config, chosen = with_defaults(config, splits.train, gpus)
     fitted = storage.load(fitted_uri(folder, trained.fitted), Fitted) if trained else None
     fitted = fitted or fit(config.features, config.data, splits.train, folder, cluster)
     return Job(config, chosen, manifest, splits, fitted, time.perf_counter() - started)
@@ -156,8 +162,10 @@ def _splits_off(data: DataSettings) -> bool:
     return any(held_out_shares(data, rows=1).values())
 
 
-def with_defaults(config: Config, train: Split) -> tuple[Config, dict[str, Any]]:
-    proposed = defaults.choose(config, train)
+def with_defaults(
+    config: Config, train: Split, gpus: int | None = None
+) -> tuple[Config, dict[str, Any]]:
+    proposed = defaults.choose(config, train, gpus)
     if taken := defaults.left_out(config, proposed):
         progress.say(f"Chose for {train.rows:,} training rows: {defaults.describe(taken)}")
     config = changed(config, taken)

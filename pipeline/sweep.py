@@ -17,6 +17,7 @@ from clickrank.pipeline.cluster import Cluster, address, call_at_home
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.config.load import changed, to_yaml
 from clickrank.pipeline.config.metrics import LOSS, loss_metric
+from clickrank.pipeline.devices import gpu_count
 from clickrank.pipeline.errors import Failure, UserError
 from clickrank.pipeline.job import Job, claimed, preprocess
 from clickrank.pipeline.preprocessing.manifest import prepared_folder
@@ -126,14 +127,13 @@ def _jobs(configs: list[Config], cluster: Cluster) -> list[Job]:
 
 
 def _tune(jobs: list[Job], config: Config, cluster: Cluster) -> list[tuple[Any, ...]]:
-    import ray
     from ray import tune
     from ray.tune.schedulers import ASHAScheduler
 
     from clickrank.pipeline.training.ray_train import run_storage
 
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
-    on_gpus = config.train.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
+    on_gpus = gpu_count(config.train) > 0
     handles = [cluster.share(job) for job in jobs]
     # Without a search space each model has one trial, and all of them should run to the end.
     pruning = config.sweep.space and ASHAScheduler(

@@ -1,25 +1,26 @@
-"""Several nodes that share only an object store, started as the Kubernetes manifests start them."""
+"""Separate hosts that share only an object store, started as the Kubernetes manifests do."""
 
-import os
+import re
+import secrets
 import shlex
-import sys
+import time
 from contextlib import suppress
-from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.index import Checkpoints
 from tests.support import services
-from tests.support.clusters import ray_cluster
+from tests.support.hosts import network, terminate
 from tests.support.kubernetes import container_of, manifests
 from tests.support.logs import small
 from tests.support.runs import assert_same_tensors, metrics_of, saved
 
-BIN = Path(sys.executable).parent
-LONG = {"train__epochs": 12, "train__patience": 0, "train__checkpoint_every": 10}
+LONG = {"model__name": "tests.support.own_head:Paced", "train__epochs": 100, "train__patience": 0}
+LONG |= {"train__checkpoint_every": 30, "train__validate_every": 250, "model__mlp": [8]}
+PATIENCE = 420
+"""Seconds. These tests start dozens of processes, while other tests run beside them."""
 
 
 @pytest.fixture(scope="module")
@@ -29,137 +30,202 @@ def unbroken(log, ranks, tmp_path_factory):
 
 
 @pytest.fixture
-def remote(log, s3, tmp_path):
+def config(log, s3):
     """A config with nothing local in it."""
     storage.write(f"{s3}/log.csv", [log.read_bytes()])
-    (tmp_path / "config").mkdir()
-    config = small(f"{s3}/log.csv", f"{s3}/out", train__workers=2, **LONG)
-    return config, saved(config, tmp_path / "config")
+    return small(f"{s3}/log.csv", f"{s3}/out", train__workers=2, **LONG)
 
 
-def kill_a_rank_once_it_has_saved(config, job, parent, is_rank):
-    stored = Checkpoints(config.output)
-    services.wait_for(lambda: job.poll() is not None or any(stored.names().values()), 150, 0.1)
-    for member in reversed(psutil.Process(parent.pid).children(True)):
+@pytest.fixture
+def logs(tmp_path):
+    """The folder for the pods' logs, which are shown if the test fails."""
+    yield tmp_path
+    for file in sorted(tmp_path.glob("*.log")):
+        print(f"== {file.name}\n{file.read_text()[-6000:]}")
+
+
+def saved_step(config):
+    names = Checkpoints(config.output).names()
+    return max((int(name[:10]) for name, committed in names.items() if committed), default=0)
+
+
+def until(condition, pod):
+    services.wait_for(lambda: condition() or pod.poll() is not None, PATIENCE, 0.5)
+    assert condition(), "the pod has ended"
+
+
+def kill_a_rank(pod, title):
+    for member in reversed(psutil.Process(pod.pid).children(True)):
         with suppress(psutil.Error):
-            if is_rank(" ".join(member.cmdline())):
+            if title in " ".join(member.cmdline()):
                 return member.kill()
     pytest.fail("the job ended before a rank could be killed")
 
 
-def test_ray_job_submit_runs_everything_and_ray_train_restarts_a_dead_rank(
-    remote, unbroken, tmp_path
-):
-    config, path = remote
-    entrypoint = manifests("rayjob")["RayJob"]["spec"]["entrypoint"].replace("/config/", "")
-    with ray_cluster(tmp_path) as (environment, cluster):
-        submit = [
-            BIN / "ray",
-            "job",
-            "submit",
-            "--working-dir",
-            ".",
-            "--",
-            *shlex.split(entrypoint),
-            "train.device=cpu",
-        ]
-        job = services.start(
-            submit, tmp_path / "log", cwd=path.parent, env=os.environ | environment
-        )
-        try:
-            kill_a_rank_once_it_has_saved(
-                config, job, cluster, lambda title: title.startswith("ray::RayTrainWorker")
-            )
-            status = job.wait(300)
-        finally:
-            services.kill_tree(job)
-            print(output := (tmp_path / "log").read_text())
-    assert status == 0 and "Continuing from step" in output and "2 x cpu" in output
+def set_slow(hosts, slow):
+    for host in hosts:
+        host.file("slow").touch() if slow else host.file("slow").unlink()
+
+
+class RayCluster:
+    """A head and workers as KubeRay starts them, with the manifest's variables and entrypoint."""
+
+    def __init__(self, head, config, logs):
+        self._head, self._logs = head, logs
+        self._spec = manifests("rayjob")["RayJob"]["spec"]
+        self._variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._variables["RAY_DEDUP_LOGS"] = "0"
+        self._variables["RAY_API_SERVER_ADDRESS"] = f"http://{head.address}:8265"
+        head.file("config").mkdir()
+        saved(config, head.file("config"))
+        group = self._spec["rayClusterSpec"]["headGroupSpec"]
+        pod = self._node(head, group, "--head", "--num-cpus=0", "--dashboard-host=0.0.0.0")
+        until(lambda: "Ray runtime started" in (logs / "head.log").read_text(), pod)
+        self._variables["RAY_ADDRESS"] = f"{head.address}:6379"
+
+    def _node(self, host, group, *options):
+        given = {v["name"]: v["value"] for v in group["template"]["spec"]["containers"][0]["env"]}
+        command = ["ray", "start", "--block", f"--node-ip-address={host.address}", *options]
+        command += [f"--object-store-memory={100 << 20}"]
+        return host.start(command, self._logs / f"{host.name}.log", **given, **self._variables)
+
+    def add(self, host):
+        (group,) = self._spec["rayClusterSpec"]["workerGroupSpecs"]
+        return self._node(host, group, f"--address={self._head.address}:6379", "--num-cpus=1")
+
+    def job(self, *arguments):
+        command = ["ray", "job", *arguments]
+        return self._head.start(command, self._logs / "job.log", **self._variables)
+
+    def submit(self, name):
+        entrypoint = shlex.split(self._spec["entrypoint"].replace("/config/", ""))
+        options = [f"--submission-id={name}", "--working-dir=config"]
+        return self.job("submit", *options, "--", *entrypoint, "train.device=cpu")
+
+    @property
+    def said(self):
+        return (self._logs / "job.log").read_text()
+
+
+@pytest.mark.timeout(1800)
+def test_a_ray_job_outlives_every_fault_and_ends_with_the_unbroken_weights(config, unbroken, logs):
+    with network("head", "first", "second", "spare") as (head, *hosts):
+        set_slow(hosts, True)
+        cluster = RayCluster(head, config, logs)
+        job = cluster.submit("stopped")
+
+        def trains_on():
+            seen = len(cluster.said)
+            until(lambda: "2 x cpu" in cluster.said[seen:], job)
+            step = saved_step(config)
+            until(lambda: saved_step(config) > step, job)
+
+        # The cluster starts with no workers.
+        until(lambda: "Waiting for the Ray cluster's first worker" in cluster.said, job)
+        first, second = cluster.add(hosts[0]), cluster.add(hosts[1])
+        trains_on()
+
+        # A whole node is killed. Another takes its place.
+        services.kill_tree(first)
+        cluster.add(hosts[2])
+        trains_on()
+
+        # A node is drained. It ends by itself, long before its ten minutes are up.
+        terminate(second)
+        first = cluster.add(hosts[0])
+        trains_on()
+        assert "The ranks have saved" in cluster.said and second.wait(PATIENCE) is not None
+
+        # A link is cut for a minute. Ray gives the node up, and it is started again.
+        hosts[0].set_link(False)
+        time.sleep(60)
+        hosts[0].set_link(True)
+        first.wait(PATIENCE)
+        cluster.add(hosts[0])
+        trains_on()
+
+        cluster.job("stop", "stopped")
+        job.wait(PATIENCE)
+        (step,) = re.findall(r"clickrank: Stopped and saved at step (\d+)", cluster.said)
+        set_slow(hosts, False)
+        assert cluster.submit("continued").wait(PATIENCE) == 0
+        assert f"Continuing from step {step}" in cluster.said
     assert metrics_of(config.output)["test"] == metrics_of(unbroken)["test"]
     assert_same_tensors(unbroken, config.output)
 
 
-def start_pod(overlay, path, folder, variables, replacements=()):
-    """Runs a container's command, in folders of its own, with a pod's environment and no more."""
-    folder.mkdir(exist_ok=True)
-    words = "\0".join(container_of(overlay)["command"]).replace("/config/run.yaml", str(path))
+def start_pod(overlay, host, config, logs, replacements=(), **variables):
+    """Runs the command of a manifest's container."""
+    saved(config, host.file(""))
+    words = "\0".join(container_of(overlay)["command"]).replace("/config/", "")
     for old, new in [*replacements, *((f"$({key})", value) for key, value in variables.items())]:
         words = words.replace(old, new)
-    secret = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
-    image = {"PATH": f"{BIN}:/usr/bin:/bin", "HOME": str(folder), "TMPDIR": str(folder)}
-    env = secret | image | variables | {"GLOO_SOCKET_IFNAME": "lo"}
-    return services.start(words.split("\0"), folder / "log", cwd=folder, env=env)
+    return host.start(words.split("\0"), logs / f"{host.name}.log", **variables)
 
 
-def finish(pods, folder, status=0):
-    try:
-        assert [pod.wait(240) for pod in pods] == [status] * len(pods)
-    finally:
-        for pod in pods:
-            services.kill_tree(pod)
-        print(output := "".join(log.read_text() for log in sorted(folder.glob("pod*/log"))))
-    return output
+def finish(pods, logs, status=0):
+    assert [pod.wait(PATIENCE) for pod in pods] == [status] * len(pods)
+    return "".join(file.read_text() for file in logs.glob("*.log"))
 
 
-def test_the_indexed_job_ends_when_a_rank_dies_and_its_retry_continues(remote, unbroken, tmp_path):
-    config, path = remote
+def test_the_indexed_job_ends_when_a_rank_dies_and_its_retry_continues(config, unbroken, logs):
+    with network("clickrank-0.clickrank-ranks", "clickrank-1.clickrank-ranks") as hosts:
 
-    def pods():
-        here = [
-            ("clickrank-0.clickrank-ranks", "127.0.0.1"),
-            ("29500", str(services.free_port())),
-            ("=auto", "=1"),
-        ]
-        return [
-            start_pod(
-                "indexed-job", path, tmp_path / f"pod{n}", {"JOB_COMPLETION_INDEX": str(n)}, here
-            )
-            for n in range(2)
-        ]
+        def pods():
+            return [
+                start_pod(
+                    "indexed-job",
+                    host,
+                    config,
+                    logs,
+                    [("=auto", "=1")],
+                    JOB_COMPLETION_INDEX=str(index),
+                )
+                for index, host in enumerate(hosts)
+            ]
 
-    first = pods()
-    kill_a_rank_once_it_has_saved(
-        config, first[1], first[1], lambda command: "-m clickrank" in command
-    )
-    assert "Another rank has died" in finish(first, tmp_path, status=1)
-    assert "Continuing from step" in finish(pods(), tmp_path)
+        set_slow(hosts, True)
+        first = pods()
+        until(lambda: saved_step(config), first[1])
+        kill_a_rank(first[1], "-m clickrank")
+        assert "Another rank has died" in finish(first, logs, status=1)
+        set_slow(hosts, False)
+        assert "Continuing from step" in finish(pods(), logs)
     assert_same_tensors(unbroken, config.output)
 
 
-def test_the_train_job_restarts_elastically(remote, unbroken, tmp_path):
-    config, path = remote
-    # Kubeflow's variables, and torchrun's own for an elastic meeting place.
-    given = {
-        "NNODES": 2,
-        "NPROC_PER_NODE": 1,
-        "MAX_RESTARTS": 2,
-        "LOCAL_ADDR": "127.0.0.1",
-        "RDZV_ID": "job",
-    }
-    given |= {"RDZV_BACKEND": "c10d", "RDZV_ENDPOINT": f"127.0.0.1:{services.free_port()}"}
-    variables = [
-        {f"PET_{k}": str(v) for k, v in (given | {"NODE_RANK": n}).items()} for n in range(2)
-    ]
-    pods = [start_pod("trainjob", path, tmp_path / f"pod{n}", variables[n]) for n in range(2)]
-    kill_a_rank_once_it_has_saved(
-        config, pods[1], pods[1], lambda command: "-m clickrank" in command
-    )
-    assert "Continuing from step" in finish(pods, tmp_path)
+def test_the_train_job_restarts_elastically(config, unbroken, logs):
+    with network("node-0", "node-1") as hosts:
+        # Kubeflow's variables, and torchrun's own for an elastic meeting place.
+        given = {"NNODES": 2, "NPROC_PER_NODE": 1, "MAX_RESTARTS": 2, "RDZV_ID": "job"}
+        given |= {"RDZV_BACKEND": "c10d", "RDZV_ENDPOINT": "node-0:29400"}
+        set_slow(hosts, True)
+        pods = []
+        for number, host in enumerate(hosts):
+            variables = {f"PET_{k}": str(v) for k, v in (given | {"NODE_RANK": number}).items()}
+            pods.append(start_pod("trainjob", host, config, logs, **variables))
+        until(lambda: saved_step(config), pods[1])
+        kill_a_rank(pods[1], "-m clickrank")
+        set_slow(hosts, False)
+        assert "Continuing from step" in finish(pods, logs)
     assert_same_tensors(unbroken, config.output)
 
 
-def test_the_cron_job_publishes_and_the_deployment_serves(log, s3, tmp_path):
+def test_the_cron_job_obeys_sigterm_and_publishes_and_the_deployment_serves(log, s3, logs):
     storage.write(f"{s3}/logs/day=1/part.csv", [log.read_bytes()])
     storage.write(f"{s3}/logs/day=1/_SUCCESS", [])
-    path = saved(small(f"{s3}/logs", f"{s3}/out"), tmp_path)
-    assert "day=1: published" in finish([start_pod("daily", path, tmp_path / "pod0", {})], tmp_path)
-    port = services.free_port()
-    here = [("s3://my-bucket/runs/ads", f"{s3}/out"), ("0.0.0.0", f"127.0.0.1\0--port={port}")]
-    server = start_pod("serve", path, tmp_path / "pod1", {}, here)
-    try:
-        services.wait_for(lambda: "Serving" in (tmp_path / "pod1/log").read_text(), 120)
+    config = small(f"{s3}/logs", f"{s3}/out")
+    with network("daily", "serve") as (daily, serve):
+        pod = start_pod("daily", daily, config, logs)
+        until(lambda: (logs / "daily.log").read_text(), pod)
+        terminate(pod)
+        assert "published" not in finish([pod], logs, status=143)
+        assert "day=1: published" in finish([start_pod("daily", daily, config, logs)], logs)
+        pod = start_pod("serve", serve, config, logs, [("s3://my-bucket/runs/ads", f"{s3}/out")])
+        until(lambda: "Serving" in (logs / "serve.log").read_text(), pod)
+        (ports,) = container_of("serve")["ports"]
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            address = f"http://127.0.0.1:{port}{container_of('serve')[probe]['httpGet']['path']}"
-            assert httpx.get(address, trust_env=False).status_code == 200
-    finally:
-        services.kill_tree(server)
+            path = container_of("serve")[probe]["httpGet"]["path"]
+            url = f"http://{serve.address}:{ports['containerPort']}{path}"
+            ask = ["python", "-c", f"from urllib.request import urlopen; urlopen({url!r})"]
+            assert daily.start(ask, logs / "probe.log").wait(PATIENCE) == 0

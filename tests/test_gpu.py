@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.environments import ROOT
 from clickrank.jobs.train import train
+from clickrank.models.norms import RankShare
 from clickrank.models.tables import field_keys
 from clickrank.pipeline.loading.reader import Reader
 from clickrank.pipeline.training.batch import Batch
@@ -19,7 +20,13 @@ from tests.support.data import collator_of, job_of
 from tests.support.logs import MODELS, small
 from tests.support.runs import assert_same_tensors, cli
 
-HARD = {"data__weight": "weight", "model__batch_norm": True, "train__clip_norm": 5.0}
+HARD = {
+    "data__weight": "weight",
+    "model__batch_norm": True,
+    "model__norm_slices": 2,
+    "train__clip_norm": 5.0,
+}
+ONE_GPU = {"train__device": "cuda", "train__workers": 1}
 
 
 def needs_gpus(count):
@@ -32,7 +39,7 @@ def needs_gpus(count):
 def test_one_gpu_trains_like_the_cpu_and_its_checkpoint_loads_there(model, log, tmp_path):
     settings = {"model__name": model, "train__decay": "none", **HARD}
     train(small(log, tmp_path / "cpu", train__epochs=2, **settings))
-    train(small(log, tmp_path / "gpu", train__device="cuda", **settings))
+    train(small(log, tmp_path / "gpu", **ONE_GPU, **settings))
     train(small(log, tmp_path / "gpu", train__epochs=2, **settings))
     assert_same_tensors(tmp_path / "cpu", tmp_path / "gpu", 1e-3)
 
@@ -51,11 +58,16 @@ def test_two_gpus_train_like_the_cpu(placement, log, tmp_path):
 @needs_gpus(1)
 @pytest.mark.parametrize(
     "faster",
-    [{"train__precision": "bf16"}, {"sharding__table_precision": "fp16"}, {"train__compile": True}],
+    [
+        {"train__precision": "bf16"},
+        {"sharding__table_precision": "fp16"},
+        {"train__compile": True},
+        {"train__embedding_optimizer": "rowwise_adagrad"},
+    ],
 )
 def test_the_faster_settings_on_a_gpu(faster, log, tmp_path):
     full, low = (
-        train(small(log, tmp_path / name, train__device="cuda", train__epochs=3, **changes))
+        train(small(log, tmp_path / name, **ONE_GPU, train__epochs=3, **changes))
         for name, changes in (("full", {}), ("low", faster))
     )
     assert low["test"]["auc"] == pytest.approx(full["test"]["auc"], abs=0.003)
@@ -66,14 +78,13 @@ def test_tables_that_spill_to_host_memory_train_and_resume_alike(log, tmp_path):
     from clickrank.pipeline.training import sharding
 
     train(small(log, tmp_path / "cpu", train__epochs=2, train__decay="none"))
-    with patch.object(sharding, "GPU_KERNELS", ["fused_uvm_caching"]):
+    with patch.object(sharding, "ON_DEVICE", sharding.BEHIND_CACHE):
         for epochs in (1, 2):
             train(
                 small(
                     log,
                     tmp_path / "gpu",
-                    train__device="cuda",
-                    train__workers=1,
+                    **ONE_GPU,
                     train__epochs=epochs,
                     train__decay="none",
                 )
@@ -132,7 +143,7 @@ def test_a_step_reads_nothing_back_and_its_operations_do_not_grow_with_the_featu
             layout,
             job.config,
             job.splits.train,
-            1,
+            RankShare(400),
         )
         objective.in_field_order = lambda pooled: pooled
         pooled, batch = (

@@ -47,7 +47,9 @@ def several_threads():
 
 def fbgemm(rows, width, features, **changes):
     specs = [(count, width, EmbeddingLocation.HOST, ComputeDevice.CPU) for count in rows]
-    options = Sharder(0.1).fused_params | changes
+    options = (
+        Sharder(small("log", "out", train__embedding_learning_rate=0.1)).fused_params | changes
+    )
     module = SplitTableBatchedEmbeddingBagsCodegen(specs, features, **options)
     torch.manual_seed(0)
     module.weights_host.data.normal_()

@@ -203,7 +203,7 @@ def check(m, batch=4):
             )
     found, cost = call(m.network, pooled, numbers, Penalty(rarity, 3.0, 0.7))
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(cost, penalty + torch.zeros_like(cost))
+    torch.testing.assert_close(cost, 2 * penalty + torch.zeros_like(cost))
     inputs = [pooled, *m.network.parameters()]
     torch.testing.assert_close(
         torch.autograd.grad(found @ pull + cost, inputs),

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import clickrank
 from clickrank.jobs.train import train
-from clickrank.pipeline import cluster, container
+from clickrank.pipeline import container
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.event_stores import Additions, MemoryStore
 from clickrank.pipeline.serving.follower import Follower
@@ -358,4 +358,4 @@ def test_cores_and_memory_are_the_containers(own, files, quota, tmp_path, monkey
     monkeypatch.setattr(container, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert (container.cpu_quota(), container.memory_limit()) == (quota, 5000)
-    assert cluster.cores() == np.ceil(quota)
+    assert container.cores() == np.ceil(quota)

@@ -7,10 +7,10 @@ import pytest
 
 from clickrank.jobs.train import train
 from clickrank.pipeline.checkpoints.index import Checkpoints
-from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.training.ranks import LostRank, _peer_failures
+from clickrank.pipeline.errors import Transient, UserError
+from clickrank.pipeline.training.ranks import peer_failures
 from tests.support.logs import MODELS, small, write_log
-from tests.support.runs import assert_same_tensors, scored_rows
+from tests.support.runs import assert_same_tensors, scored_rows, tensors_of
 
 PLACEMENTS = ["table_wise", "row_wise", "column_wise", "replicated"]
 # Unequal row weights, mean pooling, weighted ids, a shared table, batch norm, a short last batch.
@@ -71,6 +71,41 @@ def test_variants_train_alike_under_the_planner(variant, log, ranks, tmp_path):
     assert two["test"]["logloss"] == pytest.approx(one["test"]["logloss"], abs=1e-5)
 
 
+@pytest.mark.parametrize(("slices", "count"), [(8, 2), (2, 2), (8, 3), (6, 3)])
+def test_batch_norm_has_the_same_slices_on_any_number_of_ranks(slices, count, log, ranks, tmp_path):
+    settings = {**HARD, "model__norm_slices": slices, "train__batch_size": 264, "train__epochs": 2}
+    train(small(log, tmp_path / "1", **settings))
+    ranks(count).train(small(log, tmp_path / "n", **settings))
+    assert_same_tensors(tmp_path / "1", tmp_path / "n", CLOSE)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{"model__name": "deepfm"}, {"model__name": "ffm", "model__embedding_dim": 160}],
+    ids=str,
+)
+def test_rowwise_adagrad_trains_alike_and_loads_under_any_plan(model, log, ranks, tmp_path):
+    settings = {**HARD, **model, "train__embedding_optimizer": "rowwise_adagrad"}
+    train(small(log, tmp_path / "1", train__epochs=3, **settings))
+    for epochs, placement in enumerate(["row_wise", "table_wise"], 1):
+        pinned = {"sharding__tables": {"*": placement}, "train__epochs": epochs}
+        ranks(1 + epochs).train(small(log, tmp_path / "n", **settings, **pinned))
+    train(small(log, tmp_path / "n", train__epochs=3, **settings))
+    assert_same_tensors(tmp_path / "1", tmp_path / "n", CLOSE)
+    sums = tensors_of(tmp_path / "n")["tables/user/adagrad"]
+    assert sums.shape[1] == 1 + (model["model__name"] == "ffm") and sums.std() > 0
+    with pytest.raises(UserError, match=r"column_wise, which needs train\.embedding_optimizer"):
+        train(small(log, tmp_path / "x", sharding__tables={"user": "column_wise"}, **settings))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS[:3])
+def test_a_bf16_exchange_changes_only_the_rounding(placement, log, alone, ranks, tmp_path):
+    halved = {"sharding__exchange_precision": "bf16", "sharding__tables": {"*": placement}}
+    ranks(2).train(small(log, tmp_path, model__name="deepfm", **HARD, **halved))
+    exact, rounded = (scored_rows(output)[0] for output in (alone("deepfm", 1), tmp_path))
+    assert 1e-5 < np.abs(exact - rounded).max() < 0.02
+
+
 @pytest.mark.parametrize(("rows", "batch", "count"), [(9, 4, 2), (9, 4, 3), (9, 8, 2), (9, 2, 3)])
 def test_uneven_batches_count_each_row_once(rows, batch, count, ranks, tmp_path):
     log = write_log(tmp_path / "log.csv", rows)
@@ -106,5 +141,5 @@ def test_half_precision_tables_are_stored_so_and_learn(log, ranks, tmp_path):
 
 
 def test_every_wait_that_gloo_fails_is_put_down_to_a_lost_rank():
-    with pytest.raises(LostRank, match="died or is stuck"), _peer_failures():
+    with pytest.raises(Transient, match="died or is stuck"), peer_failures():
         raise RuntimeError("Application timeout caused pair closure")

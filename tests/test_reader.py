@@ -1,6 +1,10 @@
 """One global row order."""
 
+import json
 import threading
+import time
+from contextlib import closing
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -11,13 +15,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clickrank.jobs.train import train
-from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.errors import Transient, UserError
 from clickrank.pipeline.loading import reader
+from clickrank.pipeline.loading.collator import Collator
+from clickrank.pipeline.loading.process import ReaderProcess
 from clickrank.pipeline.loading.reader import Reader, prefetched
-from clickrank.pipeline.preprocessing import prepare
+from clickrank.pipeline.preprocessing import part_file, prepare
+from clickrank.pipeline.preprocessing.fitted import fitted_folder, slots_uri
+from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.targets import Targets
+from clickrank.pipeline.training.builder import build_layout
 from tests.support.data import collator_of, job_of
-from tests.support.logs import configured
+from tests.support.logs import configured, small, write_log
+from tests.support.runs import assert_same_tensors, contents, put
 
 NUMBERED = {"sparse": ["id"], "dense": [{"name": "row", "transform": "none"}]}
 
@@ -35,11 +45,18 @@ def job(tmp_path_factory):
         return numbered_job(tmp_path_factory.mktemp("numbered"), 700)
 
 
-def steps(job, size, ranks, seed=0, epoch=0, first=0):
+def steps(job, size, ranks, seed=0, epoch=0, first=0, slices=1):
     """The row numbers in each step, over all ranks in turn."""
     readers = [
         Reader(
-            job.splits.train, collator_of(job), size, r, ranks, seed, Targets.of(job.config.data)
+            job.splits.train,
+            collator_of(job),
+            size,
+            r,
+            ranks,
+            seed,
+            Targets.of(job.config.data),
+            slices,
         )
         for r in range(ranks)
     ]
@@ -54,14 +71,82 @@ def steps(job, size, ranks, seed=0, epoch=0, first=0):
     return [[int(n) for b in batch for n in b.dense["numbers"][: b.rows, 0]] for batch in batches]
 
 
-@given(st.integers(5, 700), st.integers(2, 7), st.integers(0, 2), st.data())
-def test_each_row_once_in_the_same_step_on_any_number_of_ranks(job, size, ranks, epoch, data):
-    alone = steps(job, size, 1, epoch=epoch)
+@given(st.integers(5, 700), st.integers(2, 7), st.integers(0, 2), st.integers(1, 8), st.data())
+def test_each_row_once_in_the_same_step_on_any_number_of_ranks(
+    job, size, ranks, epoch, slices, data
+):
+    alone = steps(job, size, 1, epoch=epoch, slices=slices)
     rows = [row for step in alone for row in step]
     assert len(set(rows)) == len(rows) == job.splits.train.rows
     assert all(len(step) == size for step in alone[:-1])
     first = data.draw(st.integers(0, len(alone) - 1))
-    assert steps(job, size, ranks, epoch=epoch, first=first) == alone[first:]
+    assert steps(job, size, ranks, epoch=epoch, first=first, slices=slices) == alone[first:]
+
+
+def test_each_slice_of_a_batch_draws_from_the_whole_log(job):
+    for step in steps(job, 64, 1, slices=8)[:-1]:
+        assert all(min(rows) < 200 and max(rows) > 500 for rows in np.split(np.array(step), 8))
+
+
+@pytest.fixture(scope="module")
+def remote_job(s3_server, tmp_path_factory):
+    """Files of one block and of forty, with lists, and counters in files beside them."""
+    folder = tmp_path_factory.mktemp("remote")
+    for number, rows in enumerate([50, 2560, 64, 2560]):
+        write_log(folder / f"{number}.csv", rows, seed=number)
+    counters = {"data__time": "time", "features__counters": [{"by": "item", "half_lives": ["1h"]}]}
+    with patch.object(prepare, "BLOCK_ROWS", 64):
+        local = job_of(small(folder, folder.with_suffix(".out"), **counters))
+    put(prefix := s3_server.new_prefix(), contents(local.splits.train.folder))
+    return local, Split.model_validate(local.splits.train.model_dump() | {"folder": prefix})
+
+
+def assert_same_batches(first, second):
+    for ours, theirs in zip(first, second, strict=True):
+        np.testing.assert_equal(ours._asdict(), theirs._asdict())
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_store_gives_the_disks_batches_in_few_requests(remote_job, seed):
+    job, split = remote_job
+    on_disk, in_store = (
+        Reader(s, collator_of(job), 256, seed=seed) for s in (job.splits.train, split)
+    )
+    with patch.object(part_file, "_fetch", wraps=part_file._fetch) as fetch:
+        assert_same_batches(on_disk.epoch(), in_store.epoch())
+    assert 0 < fetch.call_count < 0.4 * 2 * len(split.blocks)
+    assert_same_batches(on_disk.epoch(1, 7), in_store.epoch(1, 7))
+
+
+def test_a_readers_process_gives_the_same_batches_and_errors_and_its_death_is_named(remote_job):
+    job, split = remote_job
+    layout = build_layout(job.config, job.fitted, split.rows)
+    reading = Reader(split, collator_of(job), 256, seed=0, targets=split.targets(job.config.data))
+    path = slots_uri(fitted_folder(job.config), job.fitted.key)
+    with closing(ReaderProcess(job.fitted, layout, path)) as process:
+        left_open = process.epoch(reading, 0, 0)
+        assert_same_batches([next(left_open)], [next(reading.epoch())])
+        assert_same_batches(process.epoch(reading, 1, 2), reading.epoch(1, 2))
+        gone = Split.model_validate(split.model_dump() | {"folder": f"{split.folder}/gone"})
+        with pytest.raises(UserError, match=r"gone.*no such file"):
+            next(process.epoch(replace(reading, split=gone), 0, 0))
+        process._process.kill()
+        with pytest.raises(Transient, match="has died"):
+            list(left_open)
+
+
+def test_a_run_reports_its_wait_writes_a_trace_and_is_the_same_with_a_process(log, tmp_path):
+    settings = {"train__epochs": 4, "train__patience": 0}
+    apart = train(
+        small(log, tmp_path / "a", train__reader="process", train__profile=True, **settings)
+    )
+    batch = Collator.batch
+    with patch.object(Collator, "batch", lambda *given: time.sleep(0.2) or batch(*given)):
+        starved = train(small(log, tmp_path / "b", **settings))
+    assert_same_tensors(tmp_path / "a", tmp_path / "b")
+    assert 0 < apart["train"]["data_wait"] < starved["train"]["data_wait"] < 1
+    events = json.loads((tmp_path / "a/profile/rank0.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "aten::_fused_adamw_" for event in events) == 10
 
 
 def test_the_order_follows_seed_and_epoch(job):

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+import signal
 import struct
 import sys
 import warnings
@@ -31,6 +32,7 @@ from clickrank.pipeline.job import for_evaluation, for_training
 from clickrank.pipeline.preprocessing.manifest import prepared_folder
 from clickrank.pipeline.sources import find_files
 from clickrank.pipeline.training.launch import run_alone
+from clickrank.pipeline.training.loop import Trainer
 from clickrank.pipeline.workspace import trained_on
 from tests.support.data import manifest_of
 from tests.support.logs import configured, make_log, small
@@ -333,9 +335,8 @@ def test_an_interrupted_run_stays_on_its_snapshot_and_a_finished_one_is_refused(
     table.append(day_rows(0))
     config = small(table.uri, tmp_path / "out", model__name="lr", train__epochs=3)
     job, first = for_training(config), table.snapshot()
-    job.lease.ask_to_stop()
     with (
-        patch("clickrank.pipeline.training.loop.LEASE_CHECK_SECONDS", -1),
+        patch.object(Trainer, "_check_lease", lambda _: signal.raise_signal(signal.SIGTERM)),
         pytest.raises(Interrupted),
     ):
         run_alone(job)

@@ -10,6 +10,8 @@ spec:
       backoffLimit: 3
       podFailurePolicy:  # a mistake (2) or a stale model (3) needs a person, and a retry cannot help
         rules:
+          - action: Ignore  # a drain or a preemption does not use up a retry
+            onPodConditions: [{type: DisruptionTarget, status: "True"}]
           - action: FailJob
             onExitCodes: {containerName: daily, operator: In, values: [2, 3]}
       template:

@@ -17,6 +17,11 @@ spec:
   completions: 2  # keep these two and --nnodes equal
   parallelism: 2
   backoffLimit: 12
+  podReplacementPolicy: Failed  # a pod is not replaced while it is still saving
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # a drain or a preemption does not use up a retry
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     spec:
       restartPolicy: Never

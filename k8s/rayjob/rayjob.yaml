@@ -3,7 +3,8 @@ kind: RayJob
 metadata:
   name: clickrank
 spec:
-  entrypoint: python -m clickrank run /config/run.yaml train.device=cuda
+  # Without `exec`, a stopped job's shell dies first, and `ray job stop` waits on its orphan.
+  entrypoint: exec python -m clickrank run /config/run.yaml train.device=cuda
   backoffLimit: 3  # a new attempt continues from the last checkpoint
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
@@ -42,6 +43,8 @@ spec:
           containers:
             - name: ray-head
               image: clickrank:cuda
+              env:  # else `ray job stop` kills the job after 3 seconds, whether it has saved or not
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "570"}
               envFrom:
                 - secretRef: {name: clickrank-storage, optional: true}
               resources:
@@ -72,6 +75,8 @@ spec:
             containers:
               - name: ray-worker
                 image: clickrank:cuda
+                env:  # else a drained node ends its ranks after 30 seconds
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "570"}
                 envFrom:
                   - secretRef: {name: clickrank-storage, optional: true}
                 resources:

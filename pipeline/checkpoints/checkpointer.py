@@ -11,8 +11,8 @@ from clickrank.pipeline.checkpoints import dcp
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints, StoredTensor, Trained
 from clickrank.pipeline.checkpoints.lease import Lease
 from clickrank.pipeline.checkpoints.shards import Shard, State
+from clickrank.pipeline.container import free_memory
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.memory import free_memory
 
 if TYPE_CHECKING:
     from clickrank.pipeline.training.model import ShardedModel
@@ -102,7 +102,7 @@ class Checkpointer:
         if self._settings.checkpoint_mode != "auto":
             return self._settings.checkpoint_mode == "background"
         size = sum(shard.values.nbytes for local in state.values() for shard in local.shards)
-        room = free_memory() * COPY_SHARE_OF_FREE_MEMORY / self._ranks.local_count
+        room = free_memory() * COPY_SHARE_OF_FREE_MEMORY / len(self._ranks.neighbours)
         return all(self._ranks.gather(size <= room))
 
     def _commit(

@@ -47,6 +47,8 @@ class Progress(BaseModel):
     losses: list[tuple[int, float]] = []
     timed_rows: int = 0
     timed_seconds: float = 0
+    waited_seconds: float = 0
+    """The part of `timed_seconds` in which the slowest rank had no batch to train on."""
     seconds: dict[str, float] = {}
 
 
@@ -69,6 +71,8 @@ class Trained(BaseModel):
     placements: dict[str, str]
     kernels: str | None = None
     """`stock` or `fused`, as the job that wrote this ran. Format 1 did not record it."""
+    adjacent_blocks: int = 1
+    """The reader's setting, which a run must keep so that it resumes at the right rows."""
     progress: Progress
 
     @model_validator(mode="before")

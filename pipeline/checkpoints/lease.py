@@ -18,8 +18,6 @@ class Lease(storage.Stored):
 
     output: str
     token: str
-    stop: bool = False
-    """Set by a driver that has no other way to ask its ranks to save and exit."""
 
     @classmethod
     def take(cls, output: str) -> "Lease":
@@ -31,13 +29,8 @@ class Lease(storage.Stored):
     def _uri(self) -> str:
         return storage.join(self.output, LEASE)
 
-    def check(self) -> bool:
-        """Raises if another job has taken over. Says whether this one was asked to stop."""
+    def check(self) -> None:
+        """Raises if another job has taken over."""
         stored = storage.load(self._uri, Lease)
         if stored is None or stored.token != self.token:
             raise UserError(f"Another job has taken over {self.output}, so this one has stopped.")
-        return stored.stop
-
-    def ask_to_stop(self) -> None:
-        self.check()
-        storage.save(self._uri, self.model_copy(update={"stop": True}))

@@ -45,14 +45,17 @@ def adagrad_key(table: str) -> str:
 
 
 def shards_of(tensor: Any, table: Table, column: int, with_replicas: bool) -> list[Shard]:
-    """This rank's shards of a strip that begins at `column`, without the rows of padding."""
+    """This rank's shards of a strip that begins at `column`, without the rows of padding.
+
+    A tensor with one value for each row counts as one column.
+    """
     if hasattr(tensor, "local_shards"):
         shards = [(s.metadata.shard_offsets, s.tensor) for s in tensor.local_shards()]
     else:
         shards = [((0, 0), tensor)] * with_replicas
     return [
-        Shard((top, column + left), values.detach()[: table.rows - top])
-        for (top, left), values in shards
+        Shard((top, column + sum(left)), values.detach().view(len(values), -1)[: table.rows - top])
+        for (top, *left), values in shards
         if top < table.rows
     ]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from clickrank.models.layout import Table
+from clickrank.models.layout import WIDEST, Table
 from clickrank.pipeline import storage
 from clickrank.pipeline.checkpoints.checkpointer import Checkpointer
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints
@@ -43,9 +43,11 @@ def warm_start(
         if start.tables is not None:
             labels = [label if label in start.labels else None for label in model.layout.labels]
             sources = _sources(table, labels, old_tables[name], before.layout.labels)
-            for key, scale in ((weights, 1), (sums, sum_scale)):
-                for shard in state[key].shards:
-                    _copy_rows(stored, checkpoint, key, shard, sources, scale)
+            for shard in state[weights].shards:
+                _copy_rows(stored, checkpoint, weights, shard, sources)
+            of_sums = _sum_sources(sources, before.config.train.rowwise, job.config.train.rowwise)
+            for shard in state[sums].shards:
+                _copy_rows(stored, checkpoint, sums, shard, of_sums, sum_scale)
         uri = promotions_uri(fitted_folder(job.config), job.fitted.key, index)
         rows, shared_rows = np.frombuffer(storage.read(uri), "<i4").reshape(-1, 2).T
         if len(rows):
@@ -72,13 +74,25 @@ def _sources(new: Table, labels: list[str | None], old: Table, old_labels: list[
     return sources
 
 
+def _sum_sources(sources: np.ndarray, was_rowwise: bool, is_rowwise: bool) -> np.ndarray:
+    """The same for Adagrad's sums. Row-wise Adagrad has one column of them for each strip.
+
+    Where one sum must stand for a strip's many, it is that of the first weight that was kept.
+    """
+    sources = sources // WIDEST if was_rowwise else sources
+    if not is_rowwise:
+        return sources
+    strips = np.split(sources, range(WIDEST, len(sources), WIDEST))
+    return np.array([strip[np.argmax(strip >= 0)] for strip in strips])
+
+
 def _copy_rows(
     stored: Checkpoints,
     checkpoint: Checkpoint,
     key: str,
     shard: Shard,
     sources: np.ndarray,
-    scale: float,
+    scale: float = 1,
 ) -> None:
     """Fills a shard from a stored table, a piece at a time. The stored one may have fewer rows."""
     for piece in split_by_rows(shard, VALUES_AT_ONCE):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from clickrank.models.catalogue import MODELS, spec_of
+from clickrank.models.layout import Table
 from clickrank.models.settings import ModelSettings, Settings, Share
 from clickrank.pipeline.config.data import DataSettings, Uri
 from clickrank.pipeline.config.features import FeatureSettings
@@ -159,6 +160,11 @@ class Config(Settings):
     serving: ServingSettings = ServingSettings()
     daily: DailySettings = DailySettings()
     sweep: SweepSettings = SweepSettings()
+
+    def table_bytes(self, table: Table) -> int:
+        """The size of a table's weights together with Adagrad's sums, which are always fp32."""
+        sums = table.strips if self.train.rowwise else table.width
+        return table.rows * (table.width * self.sharding.weight_bytes + 4 * sums)
 
     @model_validator(mode="after")
     def _can_count(self) -> Self:

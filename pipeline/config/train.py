@@ -28,6 +28,10 @@ class TrainSettings(Settings):
     """Adam's learning rate, for the network: all that follows the embedding tables."""
     embedding_learning_rate: PositiveFloat | None = None
     """Adagrad's learning rate, for the embedding tables."""
+    embedding_optimizer: Literal["adagrad", "rowwise_adagrad"] = "adagrad"
+    """`adagrad` keeps a sum of squared gradients for each weight of a table. `rowwise_adagrad`
+    keeps one for each row, which nearly halves the tables' memory.
+    """
     initial_accumulator: NonNegativeFloat | None = None
     """The starting value of Adagrad's sum of squared gradients, on the scale of a loss that is
     summed over rows. A larger value makes an id's first steps smaller.
@@ -69,7 +73,7 @@ class TrainSettings(Settings):
     """
     workers: PositiveInt | None = None
     """How many ranks (training processes) to start, unless torchrun has started them. The default
-    is one for each GPU, or one if there is no GPU.
+    is as many of the GPUs as the batch can keep busy or the tables need, or one if there is no GPU.
     """
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The kind of device to train on. `auto` uses GPUs if there are any."""
@@ -85,6 +89,14 @@ class TrainSettings(Settings):
     compile: bool = False
     """Whether to compile the network and its loss with `torch.compile` and, on a GPU, to launch
     them as CUDA graphs. It is meant for long runs on GPUs, since compiling takes up to a minute.
+    """
+    profile: bool = False
+    """Whether to record ten steps with torch's profiler, as `profile/rank0.json` and so on in the
+    output.
+    """
+    reader: Literal["auto", "thread", "process"] = "auto"
+    """Where each rank's batches are made. In a `process` of their own they never hold up the loop,
+    but that takes a second to start and copies each batch once more. `auto` is `process` on GPUs.
     """
     checkpoint_every: PositiveInt | None = None
     """The number of steps between checkpoints. By default one is written every five minutes. One is
@@ -102,6 +114,10 @@ class TrainSettings(Settings):
     restarts: NonNegativeInt = 3
     """How many times Ray Train may restart the ranks after one of them dies."""
 
+    @property
+    def rowwise(self) -> bool:
+        return self.embedding_optimizer == "rowwise_adagrad"
+
 
 class ShardingSettings(Settings):
     """The `sharding` section: how the embedding tables are stored and spread over the ranks.
@@ -115,8 +131,15 @@ class ShardingSettings(Settings):
     """
     table_precision: Literal["fp32", "fp16"] = "fp32"
     """The number format of the embedding tables' weights. Adagrad's state always stays fp32."""
+    exchange_precision: Literal["fp32", "bf16"] = "fp32"
+    """The number format in which ranks exchange pooled vectors and gradients. `bf16` halves their
+    traffic. It rounds them too, so the number of ranks then changes the result slightly.
+    """
+    intra_node_bandwidth: PositiveFloat = 600
+    """The GB a second between two GPUs of a node, which the planner weighs. PCIe gives about 25."""
+    inter_node_bandwidth: PositiveFloat = 12.5
+    """The GB a second that each GPU has to other nodes. A 100 Gbit/s link of its own gives 12.5."""
 
     @property
-    def value_bytes(self) -> int:
-        """The bytes that one table weight takes, together with its Adagrad state."""
-        return 6 if self.table_precision == "fp16" else 8
+    def weight_bytes(self) -> int:
+        return 2 if self.table_precision == "fp16" else 4

@@ -67,7 +67,7 @@ def write_report(
         tables=trained.layout.tables,
         maps=job.fitted.tables,
         placements=trained.placements,
-        value_bytes=job.config.sharding.value_bytes,
+        table_bytes=job.config.table_bytes,
         config=to_yaml(job.config),
     )
     storage.write(storage.join(job.config.output, "report.html"), [page.encode()])

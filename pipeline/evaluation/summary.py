@@ -77,6 +77,7 @@ def summarize(
         "train": {
             "rows": train.rows + train.sampled_out,
             "rows_per_second": at.timed_rows / at.timed_seconds if at.timed_rows else 0,
+            "data_wait": at.waited_seconds / at.timed_seconds if at.timed_rows else 0,
             "kept_rows": train.rows,
             "steps": at.step,
             "best_step": best.trained.progress.step,

@@ -1,14 +1,14 @@
 """Defines a split as rules that select rows of the prepared parts, and reads those rows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import cached_property, lru_cache
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, model_validator
 
 from clickrank.pipeline import storage
@@ -16,10 +16,12 @@ from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.encoding.hashing import GOLDEN, mix
 from clickrank.pipeline.encoding.ids import MISSING, group_hashes
 from clickrank.pipeline.preprocessing.manifest import ROW_HASH, Part
+from clickrank.pipeline.preprocessing.part_file import PartFile, RowGroup, fetched_ahead
 from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets, has_event
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 SAMPLED_RUNS = 8
+REQUESTS_AHEAD = 8
 UNIT = 2**53
 """In a split by fraction, each row has a position from 0 up to this number."""
 
@@ -81,6 +83,9 @@ class Block(NamedTuple):
     whole_part: bool
     counted: str | None = None
     """The file with the part's counters and histories, if it has any."""
+
+    def in_file(self, uri: str) -> RowGroup:
+        return RowGroup(uri, self.group, self.whole_part)
 
     @property
     def needs(self) -> list[str]:
@@ -151,26 +156,40 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
     return blocks
 
 
-@lru_cache(maxsize=256)
-def _footer(uri: str) -> pq.FileMetaData:
-    """Reads a part's Parquet footer. Caching is safe because the name fixes the content."""
-    with storage.open_file(uri) as stream:
-        return pq.read_metadata(stream)
+Fetches = Iterable[tuple[Future[pa.Buffer] | None, Future[pa.Buffer] | None]]
+"""For each block, the bytes of its part and of its counters. Local files are not fetched."""
 
 
-def read_blocks(blocks: Sequence[Block], columns: Sequence[str]) -> Iterator[pa.Table]:
+def fetch_blocks(blocks: Sequence[Block], columns: Sequence[str], requests: int) -> Fetches:
+    """Asks an object store for the blocks in order, so many requests ahead of their use."""
+    if not blocks or not storage.is_remote(blocks[0].uri):
+        return repeat((None, None), len(blocks))
+    rules = {id(block.rule): block for block in blocks}
+    names = [*columns, *(name for block in rules.values() for name in block.needs)]
+    own = fetched_ahead((block.in_file(block.uri) for block in blocks), names, requests)
+    beside = fetched_ahead((b.in_file(b.counted) for b in blocks if b.counted), names, requests)
+    return ((next(own), next(beside) if block.counted else None) for block in blocks)
+
+
+def read_blocks(
+    blocks: Sequence[Block], columns: Sequence[str], fetches: Fetches | None = None
+) -> Iterator[pa.Table]:
     """Yields a table of the selected rows for each block."""
-    for (uri, counted), run in groupby(blocks, lambda block: (block.uri, block.counted)):
+    fetches = fetch_blocks(blocks, columns, REQUESTS_AHEAD) if fetches is None else fetches
+    pairs = zip(blocks, fetches, strict=True)
+    for (uri, counted, fetched), run in groupby(pairs, lambda p: (p[0].uri, p[0].counted, p[1])):
         with ExitStack() as exits:
             own = beside = None
-            for block in run:
-                own = own or exits.enter_context(_PartFile(uri, block.whole_part))
+            part, counters = (future.result() if future else None for future in fetched)
+            for block, _ in run:
+                own = own or exits.enter_context(PartFile(block.in_file(uri), part))
                 names = list(dict.fromkeys([*columns, *block.needs]))
                 others = [name for name in names if name not in own.names] if counted else []
-                table = own.read(block, [name for name in names if name not in others])
+                table = own.read(block.group, [name for name in names if name not in others])
                 if counted and others:
-                    beside = beside or exits.enter_context(_PartFile(counted, block.whole_part))
-                    table = side_by_side(table, beside.read(block, others))
+                    group = block.in_file(counted)
+                    beside = beside or exits.enter_context(PartFile(group, counters))
+                    table = side_by_side(table, beside.read(block.group, others))
                 kept = block.keeps(table)
                 yield table if kept.all() else table.take(np.flatnonzero(kept))
 
@@ -178,42 +197,6 @@ def read_blocks(blocks: Sequence[Block], columns: Sequence[str]) -> Iterator[pa.
 def side_by_side(left: pa.Table, right: pa.Table) -> pa.Table:
     """Joins two tables of the same rows. The right one's columns replace any of the same name."""
     return pa.table({name: table[name] for table in (left, right) for name in table.column_names})
-
-
-class _PartFile:
-    """An open Parquet file of prepared rows, whose errors name it."""
-
-    def __init__(self, uri: str, whole_part: bool) -> None:
-        self._uri = uri
-        with self._reporting():
-            self._file = pq.ParquetFile(
-                storage.open_file(uri),
-                metadata=None if whole_part else _footer(uri),
-                pre_buffer=storage.is_remote(uri),
-                page_checksum_verification=True,
-            )
-
-    def __enter__(self) -> "_PartFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close(force=True)
-
-    @cached_property
-    def names(self) -> set[str]:
-        return set(self._file.schema_arrow.names)
-
-    def read(self, block: Block, names: list[str]) -> pa.Table:
-        with self._reporting():
-            return self._file.read_row_group(block.group, names, use_threads=False)
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            with storage.reporting("read", self._uri):
-                yield
-        except pa.ArrowException as error:
-            raise storage.Damaged(f"{self._uri} is damaged; delete it and rerun. {error}") from None
 
 
 class Split(BaseModel):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING
 
 from clickrank.pipeline import large_files, progress
-from clickrank.pipeline.cluster import cores
+from clickrank.pipeline.container import cores
 from clickrank.pipeline.features.event_stores import EventStore, StoreDown, open_store
 from clickrank.pipeline.serving.answers import Answer, answer
 from clickrank.pipeline.serving.bundle import Bundle, find_bundle, private_copies

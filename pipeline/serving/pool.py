@@ -18,7 +18,8 @@ from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
 
 from clickrank.pipeline import container, progress
-from clickrank.pipeline.cluster import ONE_THREAD, cores
+from clickrank.pipeline.cluster import ONE_THREAD
+from clickrank.pipeline.container import cores
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.event_stores import EventStore
 from clickrank.pipeline.serving import worker

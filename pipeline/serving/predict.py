@@ -17,8 +17,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from clickrank.pipeline import progress, storage, stores
-from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, cores, running_ahead
+from clickrank.pipeline.cluster import WORTH_RAY_BYTES, Cluster, running_ahead
 from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.container import cores
 from clickrank.pipeline.encoding.usable import KEPT
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan, absent_from_all, work_in
@@ -236,7 +237,7 @@ def _score_here(
     """Scores in this process: the calling thread reads and encodes while a thread pool scores."""
     with ThreadPoolExecutor(cores()) as pool:
         started = (pool.submit(score, hold(encoded)) for encoded in chunks)
-        for scored in running_ahead(started, cores()):
+        for scored in running_ahead(started, cores):
             sink.add(scored.result())
     return []
 

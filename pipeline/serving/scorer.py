@@ -11,8 +11,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickrank.pipeline.cluster import cores
 from clickrank.pipeline.config.load import checked_uri
+from clickrank.pipeline.container import cores
 from clickrank.pipeline.encoding import joins, shared
 from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.encoding.derive import Derivation

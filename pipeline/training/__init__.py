@@ -15,6 +15,7 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecat
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
 for _logger, _words in {
     "torchrec.distributed.planner.types": "TopologyFactory",
+    "root": "Sharding spec not found",  # which is as it should be for a replicated table
     "torch.fx._symbolic_trace": "is_fx_tracing",
 }.items():
     logging.getLogger(_logger).addFilter(lambda r, words=_words: words not in str(r.msg))  # type: ignore[misc]

@@ -1,17 +1,19 @@
 """A job's splits as batches for this rank."""
 
 import os
-from collections.abc import Generator
-from contextlib import ExitStack
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import torch
 
 from clickrank.models.layout import Layout
 from clickrank.models.tables import field_keys
-from clickrank.pipeline import large_files
+from clickrank.pipeline import container, large_files
 from clickrank.pipeline.job import Job
 from clickrank.pipeline.loading.collator import Collator
+from clickrank.pipeline.loading.process import ReaderProcess
 from clickrank.pipeline.loading.reader import Reader, prefetched
 from clickrank.pipeline.preprocessing import id_map
 from clickrank.pipeline.preprocessing.fitted import fitted_folder, slots_uri
@@ -19,32 +21,48 @@ from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.ranks import Ranks
 
-FEWEST_SCORED_AT_ONCE = 2048
+FEWEST_SCORED_AT_ONCE = {"cpu": 2048, "cuda": 8192}
+FEWEST_THREADS, MOST_THREADS = 2, 16
 
 
 class DataLoader:
-    """Gives this rank its batches as tensors, for training and for scoring.
+    """Gives this rank its batches as tensors, for training and for scoring. Close it after use.
 
     It stands where torch's `DataLoader` would. That one's worker processes would each need their
-    own buffers and would make the order depend on their number, so this uses threads, in which
-    Arrow and the compiled loops run without the interpreter's lock.
+    own buffers and would make the order depend on their number. So a rank has one reader, whose
+    threads run Arrow and the compiled loops without the interpreter's lock.
     """
 
     def __init__(self, job: Job, layout: Layout, ranks: Ranks) -> None:
         self._config, self._ranks, self._keys = job.config, ranks, field_keys(layout)
-        self._collator = Collator(job.fitted, layout, _shared_slots(job, ranks))
-        settings = job.config.train
+        settings, cuda, self._process = job.config.train, ranks.device.type == "cuda", None
+        with _shared_slots(job, ranks) as (path, slots):
+            self._collator = Collator(job.fitted, layout, slots)
+            if settings.reader == "process" or (settings.reader == "auto" and cuda):
+                self._process = ReaderProcess(job.fitted, layout, path)
+        # On a GPU the loop needs one core. On a CPU its matrix products need most of them.
+        cores = container.cores() // len(ranks.neighbours)
+        self._threads = min(max(cores - 1 if cuda else cores // 4, FEWEST_THREADS), MOST_THREADS)
         self.train = self._reader(job.splits.train, settings.batch_size or 1, settings.seed)
+        self.waited_seconds = 0.0
+        """How long training has waited for its batches."""
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
 
     def in_order(self, split: Split) -> Reader:
         """A reader for scoring: unshuffled, and with large batches, which change no score."""
-        count = self._ranks.count
-        local = min(max(self.train.local_size, FEWEST_SCORED_AT_ONCE), -(-split.rows // count))
+        count, fewest = self._ranks.count, FEWEST_SCORED_AT_ONCE[self._ranks.device.type]
+        local = min(max(self.train.local_size, fewest), -(-split.rows // count))
         return self._reader(split, max(local, 1) * count, None)
 
     def _reader(self, split: Split, size: int, seed: int | None) -> Reader:
         ranks, targets = self._ranks, split.targets(self._config.data)
-        return Reader(split, self._collator, size, ranks.rank, ranks.count, seed, targets)
+        place, slices = (ranks.rank, ranks.count), self._config.model.norm_slices or 1
+        return Reader(
+            split, self._collator, size, *place, seed, targets, slices, threads=self._threads
+        )
 
     def batches(
         self, reader: Reader, epoch: int = 0, first_step: int = 0
@@ -54,16 +72,23 @@ class DataLoader:
         def made() -> Generator[Batch, None, None]:
             if pin:
                 torch.cuda.set_device(self._ranks.device)  # a new thread starts on GPU 0
-            for step, arrays in enumerate(reader.epoch(epoch, first_step), first_step):
+            epoch_of = self._process.epoch if self._process else Reader.epoch
+            for step, arrays in enumerate(epoch_of(reader, epoch, first_step), first_step):
                 batch = Batch.from_numpy(arrays, self._keys, reader.is_padded(step))
                 yield batch.pin_memory() if pin else batch
 
-        return prefetched(made())
+        with closing(prefetched(made())) as ready:
+            asked = time.perf_counter()
+            for batch in ready:
+                self.waited_seconds += (time.perf_counter() - asked) * (reader is self.train)
+                yield batch
+                asked = time.perf_counter()
 
 
-def _shared_slots(job: Job, ranks: Ranks) -> np.ndarray:
-    """The id map. One rank on each node fetches and checks it, and all share its memory."""
-    uri, leader = slots_uri(fitted_folder(job.config), job.fitted.key), ranks.node_leader()
+@contextmanager
+def _shared_slots(job: Job, ranks: Ranks) -> Iterator[tuple[str, np.ndarray]]:
+    """The id map and its file. One rank on each node fetches it, and all share its memory."""
+    uri, leader = slots_uri(fitted_folder(job.config), job.fitted.key), ranks.neighbours[0]
     with ExitStack() as exits:
         own = exits.enter_context(large_files.on_disk(uri)) if ranks.rank == leader else ""
         path = ranks.gather(own)[leader]
@@ -72,5 +97,5 @@ def _shared_slots(job: Job, ranks: Ranks) -> np.ndarray:
         slots = id_map.open_slots(path, job.fitted.slots)
         if own:
             job.fitted.verify(slots, uri)
+        yield path, slots
         ranks.gather(None)
-    return slots

@@ -34,7 +34,8 @@ def fuse(network: Network, sharded_tables: Any, layout: Layout, config: Config) 
     """Swaps each fused kernel in, wherever it applies. No other code puts one to use."""
     from clickrank.models.cpu import linear, tables, unpack  # numba is slow to import
 
-    torchrec_internals.replace_lookups(sharded_tables, tables.FusedTables)
-    torchrec_internals.skip_exchange(sharded_tables)
+    if not config.train.rowwise:  # the table kernels keep a sum for each weight
+        torchrec_internals.replace_lookups(sharded_tables, tables.FusedTables)
+        torchrec_internals.skip_exchange(sharded_tables)
     unpack.fuse_unpack(network, layout, spec_of(config.model.name))
     linear.use_onednn(network)

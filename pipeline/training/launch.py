@@ -10,17 +10,14 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from clickrank.pipeline import cluster
+from clickrank.pipeline import cluster, container
 from clickrank.pipeline.config.train import TrainSettings
+from clickrank.pipeline.devices import device_type, gpu_count, under_torchrun
 from clickrank.pipeline.environment import environment
-from clickrank.pipeline.errors import Failure
+from clickrank.pipeline.errors import Failure, Transient
 from clickrank.pipeline.job import Job
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
 def launch(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
@@ -36,12 +33,10 @@ def launch(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, An
         from clickrank.pipeline.training.ray_train import run_on_cluster
 
         return run_on_cluster(job)
-    import torch
+    from clickrank.pipeline.training.hardware import default_ranks
 
-    from clickrank.pipeline.training.ranks import device_type
-
-    gpus = torch.cuda.device_count() if device_type(settings) == "cuda" else 0
-    count = settings.workers or gpus or 1
+    gpus = gpu_count(settings) if device_type(settings) == "cuda" else 0
+    count = settings.workers or default_ranks(job, gpus)
     if count == 1:
         return run_alone(job)
     with _meeting_place() as meeting:
@@ -62,14 +57,14 @@ def _meeting_place() -> Iterator[str]:
 
 
 def _join_torchrun(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, Any] | None:
-    from clickrank.pipeline.training.ranks import joined, torchrun_rendezvous
+    from clickrank.pipeline.training.ranks import joined
+    from clickrank.pipeline.training.rendezvous import torchrun_rendezvous
     from clickrank.pipeline.training.worker import run
 
-    local_count = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    if local_count == int(os.environ["WORLD_SIZE"]):
+    if os.getenv("LOCAL_WORLD_SIZE", "1") == os.environ["WORLD_SIZE"]:
         os.environ.update(LOOPBACK | os.environ)
-    local_rank = int(os.getenv("LOCAL_RANK", "0"))
-    with joined(settings, local_rank, local_count, **torchrun_rendezvous(settings)) as ranks:
+    gpu = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+    with joined(settings, gpu, **torchrun_rendezvous(settings)) as ranks:
         return run(ranks.from_first(make_job), ranks)
 
 
@@ -82,9 +77,9 @@ def _run_local(
     from clickrank.pipeline.training.worker import run
 
     if count > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, cluster.cores() // count))
-    rendezvous = {"init_method": f"file://{meeting}", "rank": rank, "world_size": count}
-    with joined(job.config.train, rank, count, **rendezvous) as ranks:
+        torch.set_num_threads(max(1, container.cores() // count))
+    address = f"file://{meeting}"
+    with joined(job.config.train, init_method=address, rank=rank, world_size=count) as ranks:
         return run(job, ranks, on_validation)
 
 
@@ -111,7 +106,7 @@ def _main_module_hidden() -> Iterator[None]:
 def _spawn(job: Job, count: int, meeting: str) -> dict[str, Any]:
     import torch.multiprocessing as mp
 
-    from clickrank.pipeline.training.ranks import LostRank, stopping_on_signal
+    from clickrank.pipeline.training.ranks import stopping_on_signal
 
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     outcomes, received = mp.get_context("spawn").SimpleQueue(), []
@@ -134,7 +129,7 @@ def _spawn(job: Job, count: int, meeting: str) -> dict[str, Any]:
                 received.append(outcomes.get())
     if died is None:
         return received[0]
-    causes = [e for e in received if isinstance(e, Failure) and not isinstance(e, LostRank)]
+    causes = [e for e in received if isinstance(e, Failure) and not isinstance(e, Transient)]
     raise (
         causes[0]
         if causes

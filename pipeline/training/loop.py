@@ -20,6 +20,7 @@ from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.dataloader import DataLoader
 from clickrank.pipeline.training.model import ShardedModel
 from clickrank.pipeline.training.optimizers import schedule
+from clickrank.pipeline.training.profiler import Profiler
 from clickrank.pipeline.training.scoring import validate
 
 STEPS_BETWEEN_SYNCS = 20
@@ -27,6 +28,8 @@ STEPS_BETWEEN_SYNCS = 20
 UNTIMED_STEPS = 5
 CHECKPOINT_EVERY_SECONDS = 300
 LEASE_CHECK_SECONDS = 3
+CLUSTER_CHECK_SECONDS = 1
+"""By default, `ray job stop` leaves a job only three seconds."""
 MOST_LOSSES_KEPT = 1000
 
 Listener = Callable[[float, Validation], None]
@@ -57,7 +60,8 @@ class Trainer:
         self._scalars = Scalars(model.config.output if model.ranks.first else None)
         self._loss, self._rows = torch.zeros((), device=model.ranks.device), 0
         self._first_step = self._at.step
-        self._saved_at = self._lease_seen = self._clock = time.perf_counter()
+        self._profiler = Profiler(model.config, model.ranks, range(self._at.step, self._planned))
+        self._saved_at = self._lease_seen = self._asked_at = self._clock = time.perf_counter()
 
     @property
     def _finished(self) -> bool:
@@ -72,6 +76,7 @@ class Trainer:
         every = self._settings.validate_every or math.inf
         with ExitStack() as exits, progress.bar("Training", self._planned) as self._update:
             exits.callback(self._scalars.flush)
+            exits.callback(self._profiler.close)
             while not self._finished:
                 epoch, first = divmod(at.step, reader.steps)
                 with closing(self._dataloader.batches(reader, epoch, first)) as batches:
@@ -100,6 +105,7 @@ class Trainer:
         while at.step < last:
             model.optimizers.scale_rates(at.rate_scale * schedule(settings, at.step, self._planned))
             self._seed_dropout()
+            self._profiler.before_step(at.step)
             output = model.step(batches)
             self._loss += output.loss
             self._rows += output.batch.rows
@@ -121,20 +127,25 @@ class Trainer:
         at, every = self._at, self._settings.validate_every or self._planned
         overdue = time.perf_counter() - self._saved_at > CHECKPOINT_EVERY_SECONDS
         overdue &= not self._settings.checkpoint_every
-        mine = [
-            self._loss.item(),
-            self._rows,
-            self._must_stop(),
-            overdue,
-            self._checkpointer.failed,
-        ]
-        loss, rows, stop, overdue, failed = self._ranks.sum(mine).tolist()
+        self._check_lease()
+        ask = time.perf_counter() - self._asked_at > CLUSTER_CHECK_SECONDS
+        flags = [self._ranks.stop_asked, ask, overdue, self._checkpointer.failed]
+        mine = [self._loss.item(), self._rows, *flags]
+        waits = [0.0] * self._ranks.count
+        waits[self._ranks.rank], self._dataloader.waited_seconds = (
+            self._dataloader.waited_seconds,
+            0,
+        )
+        loss, rows, stop, ask, overdue, failed, *waits = self._ranks.sum(mine + waits).tolist()
+        if ask and self._ranks.asked_by_cluster:
+            stop += any(self._ranks.gather(self._ranks.asked_by_cluster()))
+            self._asked_at = time.perf_counter()
         self._loss, self._rows = self._loss.zero_(), 0
         if failed:
             self._checkpointer.wait()
         if not math.isfinite(loss):
             raise NotFinite(f"By step {at.step}, the loss")
-        self._record(loss / rows, int(rows))
+        self._record(loss / rows, int(rows), max(waits))
         name = self._checkpointer.next_name(at.step)
         if may_validate and (at.step % every == 0 or at.step == self._planned) and self._valid.rows:
             with self._timed("validation"):
@@ -147,19 +158,20 @@ class Trainer:
         if stop:
             raise Interrupted(f"Stopped and saved at step {at.step}. Rerun to continue.")
 
-    def _must_stop(self) -> bool:
+    def _check_lease(self) -> None:
         if self._ranks.first and time.perf_counter() - self._lease_seen > LEASE_CHECK_SECONDS:
             self._lease_seen = time.perf_counter()
-            self._ranks.stop_asked |= self._lease.check()
-        return self._ranks.stop_asked
+            self._lease.check()
 
-    def _record(self, loss: float, rows: int) -> None:
+    def _record(self, loss: float, rows: int, waited: float) -> None:
         at, seconds = self._at, self._lap("training")
         if at.step - self._first_step > UNTIMED_STEPS or self._planned <= UNTIMED_STEPS:
             at.timed_rows, at.timed_seconds = at.timed_rows + rows, at.timed_seconds + seconds
+            at.waited_seconds += waited
         if not at.losses or at.step - at.losses[-1][0] >= self._planned / MOST_LOSSES_KEPT:
             at.losses.append((at.step, loss))
-        self._scalars.add(at.step, {"train/loss": loss, "train/rows_per_second": rows / seconds})
+        found = {"loss": loss, "rows_per_second": rows / seconds, "data_wait": waited / seconds}
+        self._scalars.add(at.step, {f"train/{name}": value for name, value in found.items()})
         self._update(at.step, f"step {at.step:,}, loss {loss:.4f}, {rows / seconds:,.0f} rows/s")
 
     def _validate(self, checkpoint: str) -> bool:

@@ -1,15 +1,14 @@
 """The sharded model with its optimizers."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
-from clickrank.models.layers import BatchNorm
-from clickrank.models.layout import Layout
+from clickrank.models.layout import WIDEST, Layout
+from clickrank.models.norms import RankShare
 from clickrank.models.tables import build_tables, strips_of
 from clickrank.pipeline.checkpoints.shards import (
     LocalShards,
@@ -56,20 +55,20 @@ class ShardedModel:
     def __init__(self, config: Config, layout: Layout, train: Split, ranks: Ranks) -> None:
         self.config, self.layout, self.ranks = config, layout, ranks
         settings, device = config.train, ranks.device
+        torchrec_internals.check_device(device)
         base = base_logits(layout.links, train, config.data.keep_negatives)
         self.network = build_network(config.model, layout, settings.seed, base).to(device)
-        for module in self.network.modules():
-            if isinstance(module, BatchNorm) and ranks.count > 1:
-                module.sum_over_ranks = sum_over_ranks
-        self.objective = Objective(self.network, layout, config, train, ranks.count)
+        total = sum_over_ranks if ranks.count > 1 else None
+        share = RankShare(settings.batch_size or 1, ranks.rank, ranks.count, total)
+        self.objective = Objective(self.network, layout, config, train, share)
         if settings.compile:
             torch.compiler.reset()  # torch would stop compiling after a few models in one process
             self.objective.compile_loss(cuda_graphs=device.type == "cuda")
         self.kernels = choose_kernels(config, layout, train.rows, device.type)
         self.bf16 = uses_bf16(settings.precision, device)
 
-        topology = sharding.topology_here(device, ranks.count, ranks.local_count)
-        plan = ranks.from_first(lambda: sharding.make_plan(config, layout, topology))
+        # The planner's estimates stay on the first rank, since they refer to its modules.
+        plan = ranks.from_first(lambda: sharding.make_plan(config, layout, ranks.hardware).sharding)
         self.placements = sharding.placements(plan, layout)
         half = config.sharding.table_precision == "fp16"
         ranker = Ranker(build_tables(layout, ranks.count, half), self.objective)
@@ -77,22 +76,29 @@ class ShardedModel:
             ranker,
             device=device,
             plan=plan,
-            sharders=[sharding.Sharder(settings.embedding_learning_rate or 0)],
+            sharders=[sharding.Sharder(config)],
             init_data_parallel=ranks.count > 1,
             init_parameters=False,
             # The last batch takes another path through batch norm, and a user's head may branch.
             data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
         )
         self._tables = ranker.tables
+        if config.sharding.exchange_precision == "bf16" and ranks.count > 1:
+            torchrec_internals.average_gradients_in_bf16(self.sharded)
         if self.kernels == "fused":
             fuse(self.network, self._tables, layout, config)
-        self._replicas = {
-            name: self._tables.embedding_bags[name].weight
+        self._replicated = {
+            name
             for name, placed in plan.plan["tables"].items()
             if placed.sharding_type == sharding.REPLICATED
         }
+        replicas = torchrec_internals.replica_weights(self._tables)
         self.optimizers = Optimizers(
-            self.network, self._tables.fused_optimizer, list(self._replicas.values()), settings
+            self.network,
+            self._tables.fused_optimizer,
+            replicas,
+            self.objective.loss.statistics,
+            settings,
         )
         self._pipeline = None
         if is_pipelined(ranks):
@@ -141,22 +147,25 @@ class ShardedModel:
         weights = self._tables.state_dict()
         adagrad = self._tables.fused_optimizer.state_dict()["state"]
         half = self.config.sharding.table_precision == "fp16"
+        rowwise = self.config.train.rowwise
         state: State = {}
         for strip in strips_of(self.layout):
             table, name = self.layout.tables[strip.table], f"embedding_bags.{strip.name}.weight"
-            if strip.name in self._replicas:
-                sums = self.optimizers.replica_sums(self._replicas[strip.name])
+            if strip.name in self._replicated:
+                sums = self.optimizers.replica_sums(weights[name])
             else:
                 sums = adagrad.get(name, {}).get(f"{strip.name}.momentum1")
-            tensors: list[tuple[str, Any, torch.dtype]] = [
-                (weight_key(table.name), weights.get(name), torch.half if half else torch.float),
-                (adagrad_key(table.name), sums, torch.float),
-            ]
-            for key, tensor, dtype in tensors:
-                local = state.setdefault(key, LocalShards((table.rows, table.width), [], dtype))
+            whole, dtype = (table.width, strip.column), torch.half if half else torch.float
+            # Row-wise Adagrad's sums are stored as a table with one column for each strip.
+            of_sums = (table.strips, strip.column // WIDEST) if rowwise else whole
+            for key, tensor, (width, column), kind in (
+                (weight_key(table.name), weights.get(name), whole, dtype),
+                (adagrad_key(table.name), sums, of_sums, torch.float),
+            ):
+                local = state.setdefault(key, LocalShards((table.rows, width), [], kind))
                 if tensor is not None:
                     local.shards.extend(
-                        shards_of(tensor, table, strip.column, self.ranks.first or not saving)
+                        shards_of(tensor, table, column, self.ranks.first or not saving)
                     )
         dense = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         for key, tensor in (dense | self.optimizers.adam_state()).items():

@@ -10,6 +10,7 @@ from torchrec import EmbeddingBagCollection, KeyedTensor
 
 from clickrank.models.layout import Layout
 from clickrank.models.network import Network
+from clickrank.models.norms import RankShare
 from clickrank.models.objective import Losses, LossTerms, NetworkLoss, WrongLogits, compiled
 from clickrank.models.tables import InFieldOrder
 from clickrank.pipeline.config import Config
@@ -39,12 +40,12 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self, network: Network, layout: Layout, config: Config, train: Split, ranks: int
+        self, network: Network, layout: Layout, config: Config, train: Split, share: RankShare
     ) -> None:
         super().__init__()
         self.settings, self.in_field_order = config.train, InFieldOrder(layout)
-        self.loss = NetworkLoss(network, _loss_terms(config, train, ranks))
-        self._always_padded = (config.train.batch_size or 1) % ranks > 0
+        self.loss = NetworkLoss(network, _loss_terms(config, train, share.ranks), share)
+        self._always_padded = share.batch_size % share.ranks > 0
         self._compiled: Callable[[Tensor, Batch], Losses] | None = None
 
     def compile_loss(self, cuda_graphs: bool) -> None:

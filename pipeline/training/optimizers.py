@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clickrank.models.norms import SharedStatistics
 from clickrank.pipeline.config.train import TrainSettings
 from clickrank.pipeline.training.sharding import ADAGRAD_EPS
 
@@ -34,15 +35,17 @@ class Optimizers:
         network: nn.Module,
         in_backward: Any,
         replicas: list[nn.Parameter],
+        statistics: SharedStatistics | None,
         settings: TrainSettings,
     ) -> None:
-        self._settings, self._in_backward = settings, in_backward
+        self._settings, self._in_backward, self._statistics = settings, in_backward, statistics
         self.initial_sum = (settings.initial_accumulator or 0) / (settings.batch_size or 1) ** 2
         self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        matrices = [p for p in self._parameters.values() if p.dim() > 1]
-        others = [p for p in self._parameters.values() if p.dim() <= 1]
-        groups: list[Any] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
-        self._adam = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+        by_decay: dict[float, list[nn.Parameter]] = {}
+        for p in self._parameters.values():
+            by_decay.setdefault(settings.weight_decay if p.dim() > 1 else 0, []).append(p)
+        groups: list[Any] = [{"params": own, "weight_decay": d} for d, own in by_decay.items()]
+        self._adam = torch.optim.AdamW(groups, fused=True)
         for parameter in self._parameters.values():
             # Made now, not at the first step, so that a checkpoint has somewhere to load into.
             self._adam.state[parameter] = {
@@ -51,7 +54,7 @@ class Optimizers:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
         # The same rule as FBGEMM's, so that a table learns alike wherever it is placed.
-        self._adagrad = torch.optim.Adagrad([{"params": replicas}], eps=ADAGRAD_EPS)
+        self._adagrad = torch.optim.Adagrad([{"params": replicas}], eps=ADAGRAD_EPS, fused=True)
 
     def scale_rates(self, factor: float) -> None:
         for group in self._adam.param_groups:
@@ -70,9 +73,15 @@ class Optimizers:
         self._adam.step()
         if self._adagrad.state:
             self._adagrad.step()
+        if self._statistics:
+            self._statistics.step()
 
-    def replica_sums(self, replica: nn.Parameter) -> Tensor:
-        return self._adagrad.state[replica]["sum"]
+    def replica_sums(self, table: Tensor) -> Tensor:
+        """Adagrad's sums for a replicated table, which is a view of one of the `replicas`."""
+        memory = table.untyped_storage().data_ptr()
+        states = self._adagrad.state.items()
+        sums = next(s["sum"] for flat, s in states if flat.untyped_storage().data_ptr() == memory)
+        return sums.as_strided(table.shape, table.stride(), table.storage_offset())
 
     def adam_state(self) -> dict[str, Tensor]:
         return {

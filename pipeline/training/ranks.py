@@ -1,11 +1,9 @@
 """This process's place among the ranks, and the few collectives that are not TorchRec's."""
 
 import re
-import secrets
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,19 +14,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from clickrank.pipeline import progress
+from clickrank.pipeline import container, progress
 from clickrank.pipeline.config.train import TrainSettings
-from clickrank.pipeline.errors import Failure, UserError
+from clickrank.pipeline.devices import device_type
+from clickrank.pipeline.errors import Failure, Transient, UserError
 from clickrank.pipeline.memory import keep_freed_memory
+from clickrank.pipeline.training.hardware import RankHardware
 
 Value = TypeVar("Value")
 LONG_WAIT = timedelta(days=7)
-
-
-def device_type(settings: TrainSettings) -> str:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("train.device is cuda, but torch sees no GPU.")
-    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 @dataclass
@@ -39,18 +33,37 @@ class Ranks:
     cannot interleave with TorchRec's collectives, and can each have a timeout that suits them.
     """
 
-    device: torch.device
-    local_count: int
     timeout: timedelta
     rank: int = field(default_factory=dist.get_rank)
     count: int = field(default_factory=dist.get_world_size)
     stop_asked: bool = False
+    asked_by_cluster: Callable[[], bool] | None = None
+    """Says whether the cluster wants the ranks to stop. All ranks must call it together."""
 
     def __post_init__(self) -> None:
         self._control = dist.new_group(backend="gloo", timeout=self.timeout)
         self._patient = dist.new_group(backend="gloo", timeout=LONG_WAIT)
         # Background saves would interleave with training's collectives on a shared group.
         self.saving = dist.new_group(backend="gloo", timeout=6 * self.timeout)
+        self.device = torch.device("cpu")
+        self.hardware = self.gather(RankHardware(socket.gethostname(), container.memory_limit()))
+        host = self.hardware[self.rank].host
+        self.neighbours = [rank for rank, own in enumerate(self.hardware) if own.host == host]
+        """The ranks on this one's machine, itself included."""
+
+    def take_gpu(self, index: int) -> None:
+        found, local = torch.cuda.device_count(), len(self.neighbours)
+        index = index if found > 1 else 0  # a scheduler may show each rank only its own GPU
+        own = torch.cuda.get_device_properties(index) if index < found else None
+        taken = self.gather((str(own.uuid), index, own.total_memory) if own else None)
+        if None in taken or len({gpu[0] for gpu in taken if gpu}) < self.count:
+            raise UserError(f"Each rank needs a GPU. This machine has {found} for {local} ranks.")
+        self.device = torch.device("cuda", index)
+        torch.cuda.set_device(self.device)
+        self.hardware = [
+            machine._replace(gpu=gpu[1], gpu_bytes=gpu[2])
+            for machine, gpu in zip(self.hardware, filter(None, taken), strict=True)
+        ]
 
     @property
     def first(self) -> bool:
@@ -89,10 +102,6 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
-    def node_leader(self) -> int:
-        """The lowest rank on this one's machine."""
-        return self.gather(socket.gethostname()).index(socket.gethostname())
-
 
 class _SumOverRanks(torch.autograd.Function):
     """An all-reduce that gradients pass through, for batch norm's global statistics."""
@@ -113,23 +122,21 @@ def sum_over_ranks(local: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def joined(
-    settings: TrainSettings, local_rank: int, local_count: int, **rendezvous: Any
-) -> Iterator[Ranks]:
-    """Joins the process group, unless Ray Train already has."""
-    device, timeout = torch.device(device_type(settings)), timedelta(seconds=settings.timeout)
-    if device.type == "cuda":
-        if local_rank >= torch.cuda.device_count():
-            found = torch.cuda.device_count()
-            raise UserError(f"This machine has {found} GPUs for {local_count} ranks.")
-        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+def joined(settings: TrainSettings, gpu: int | None = None, **rendezvous: Any) -> Iterator[Ranks]:
+    """Joins the process group, unless Ray Train already has.
+
+    `gpu` is this rank's GPU, if there are any. By default the ranks of a machine take them in turn.
+    """
+    cuda = device_type(settings) == "cuda"
+    timeout = timedelta(seconds=settings.timeout)
     keep_freed_memory()
     owned = not dist.is_initialized()
-    with _peer_failures():
+    with peer_failures():
         if owned:
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=timeout, **rendezvous)
-        ranks = Ranks(device, local_count, timeout)
+            dist.init_process_group("nccl" if cuda else "gloo", timeout=timeout, **rendezvous)
+        ranks = Ranks(timeout)
+        if cuda:
+            ranks.take_gpu(ranks.neighbours.index(ranks.rank) if gpu is None else gpu)
         progress.mute(not ranks.first)
         try:
             yield ranks
@@ -140,29 +147,6 @@ def joined(
                 dist.destroy_process_group()
         if owned and ranks.count > 1:
             dist.destroy_process_group()
-
-
-def torchrun_rendezvous(settings: TrainSettings) -> dict[str, Any]:
-    """Agrees on a prefix in torchrun's store that no earlier attempt has used.
-
-    The store outlives a restart, so ranks would dial the addresses of their dead predecessors.
-    The restart count will not do for a name, since it differs between nodes.
-    """
-    deadline, name = time.monotonic() + settings.timeout, secrets.token_hex(8)
-    with _peer_failures():
-        timeout = timedelta(seconds=settings.timeout)
-        store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
-        if rank:
-            store.set(f"asks/{rank}", name)
-            name = store.get(f"answer/{name}").decode()
-        store.add(f"arrived/{name}", 1)
-        while rank == 0 and store.add(f"arrived/{name}", 0) < count:
-            if time.monotonic() > deadline:
-                raise LostRank("Not all ranks have started. Rerun to continue.")
-            for asker in store.multi_get([f"asks/{other}" for other in range(1, count)]):
-                store.set(f"answer/{asker.decode()}", name)
-            time.sleep(0.05)
-    return {"store": dist.PrefixStore(name, store), "rank": rank, "world_size": count}
 
 
 @contextmanager
@@ -181,12 +165,8 @@ def stopping_on_signal(on_signal: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class LostRank(Failure):
-    """Another rank has died or is stuck. A restart may mend this, unlike a user's mistake."""
-
-
 @contextmanager
-def _peer_failures() -> Iterator[None]:
+def peer_failures() -> Iterator[None]:
     """Turns the errors that gloo and NCCL raise for a lost peer into one plain message."""
     try:
         yield
@@ -195,5 +175,5 @@ def _peer_failures() -> Iterator[None]:
         if isinstance(error, dist.DistError) or re.search("(?i)gloo|pair closure", str(error)):
             reason = str(error).splitlines()[0].rpartition("] ")[2].split(". ")[0]
             message = f"Another rank has died or is stuck ({reason}). Rerun to continue."
-            raise LostRank(message) from error
+            raise Transient(message) from error
         raise

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from clickrank.pipeline import progress
 from clickrank.pipeline.config.metrics import LOSS, Metric
@@ -20,31 +21,39 @@ from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training.dataloader import DataLoader
 from clickrank.pipeline.training.model import ShardedModel
 
+ROWS_BETWEEN_COPIES = 131_072
+"""Scores stay on the device until there are this many, since each copy makes the host wait."""
+
 
 def scored(
     model: ShardedModel, dataloader: DataLoader, reader: Reader, title: str, exact: bool
 ) -> Iterator[dict[str, ScoredRows]]:
-    """This rank's rows for each label, a batch at a time, in order and without padding."""
+    """This rank's rows for each label, many batches at a time, in order and without padding."""
     model.set_mode(training=False, exact=exact)
+    labels = model.layout.labels
     with (
         closing(dataloader.batches(reader)) as batches,
         progress.bar(title, reader.steps) as update,
     ):
-        for step in range(reader.steps):
+        waiting: list[Tensor] = []
+        for step in range(1, reader.steps + 1):
             with torch.no_grad():
                 output = model.step(batches)
-            batch, by_label = output.batch, {}
-            for name, served in output.served.items():
-                parts = [served, output.as_logged[name], batch.labels[name], batch.weights[name]]
-                arrays = torch.stack(parts)[:, : batch.rows].cpu().numpy()
-                if not np.isfinite(arrays[:2]).all():
-                    raise NotFinite("A score")
-                rows = ScoredRows(*arrays)
-                by_label[name] = (
-                    rows if model.layout.positions else rows._replace(as_logged=rows.logits)
-                )
-            yield by_label
-            update(step + 1)
+            parts = [output.served, output.as_logged, output.batch.labels, output.batch.weights]
+            stacked = torch.stack([part[name] for name in labels for part in parts])
+            waiting.append(stacked[:, : output.batch.rows])
+            if len(waiting) * reader.local_size >= ROWS_BETWEEN_COPIES or step == reader.steps:
+                arrays = np.split(torch.cat(waiting, 1).cpu().numpy(), len(labels))
+                yield {name: _rows(model, own) for name, own in zip(labels, arrays, strict=True)}
+                waiting.clear()
+                update(step)
+
+
+def _rows(model: ShardedModel, arrays: np.ndarray) -> ScoredRows:
+    if not np.isfinite(arrays[:2]).all():
+        raise NotFinite("A score")
+    rows = ScoredRows(*arrays)
+    return rows if model.layout.positions else rows._replace(as_logged=rows.logits)
 
 
 def validate(model: ShardedModel, dataloader: DataLoader, split: Split) -> dict[str, float | None]:

@@ -13,9 +13,12 @@ import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 from torch import nn
+from torch.distributed import GradBucket
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torchrec import KeyedJaggedTensor, KeyedTensor
 
 from clickrank.pipeline.errors import UserError
@@ -36,10 +39,30 @@ def check_versions() -> None:
             )
 
 
-def plan_for_adagrad(tables: nn.Module) -> None:
-    """Makes the planner count Adagrad's state, which is as large as the weights."""
-    for weight in tables.parameters():
-        weight._optimizer_classes = [torch.optim.Adagrad]  # type: ignore[attr-defined]
+def check_device(device: torch.device) -> None:
+    if device.type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        raise UserError(
+            "This machine has a GPU, but FBGEMM was installed for CPUs. Install the cuda extra, "
+            "or set train.device=cpu."
+        )
+
+
+def replica_weights(sharded: Any) -> list[nn.Parameter]:
+    """The flat tensors in which FBGEMM holds the replicated tables, many to each.
+
+    The parameters that TorchRec shows are views of these, which torch would update one by one.
+    """
+    kind = DenseTableBatchedEmbeddingBagsCodegen
+    return [m.weights for lookup in sharded._lookups for m in lookup.modules() if type(m) is kind]
+
+
+def average_gradients_in_bf16(model: Any) -> None:
+    """TorchRec's own option for this is refused on CPUs by the hook's name, though gloo runs it."""
+
+    def hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        return bf16_compress_hook(group, bucket)
+
+    model._dmp_wrapped_module.register_comm_hook(None, hook)
 
 
 def purge_caches(sharded: Any) -> None:

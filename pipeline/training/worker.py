@@ -1,6 +1,7 @@
 """What each rank does with a job: build the model, train it, and score the best."""
 
 import time
+from contextlib import closing
 from typing import Any
 
 from clickrank.pipeline import progress
@@ -23,10 +24,14 @@ def run(job: Job, ranks: Ranks, on_validation: Listener | None = None) -> dict[s
     """Gives the metrics on the first rank, and None on the others."""
     layout = build_layout(job.config, job.fitted, job.splits.train.impressions)
     model = ShardedModel(job.config, layout, job.splits.train, ranks)
-    dataloader, checkpointer = (
-        DataLoader(job, layout, ranks),
-        Checkpointer(model, job.config.output),
-    )
+    with closing(DataLoader(job, layout, ranks)) as dataloader:
+        return _train_and_score(job, model, dataloader, on_validation)
+
+
+def _train_and_score(
+    job: Job, model: ShardedModel, dataloader: DataLoader, on_validation: Listener | None
+) -> dict[str, Any] | None:
+    ranks, checkpointer = model.ranks, Checkpointer(model, job.config.output)
     if job.lease:
         with stopping_on_signal(lambda: setattr(ranks, "stop_asked", True)):
             _trainer(job, job.lease, model, dataloader, checkpointer).run(on_validation)
@@ -49,7 +54,9 @@ def _trainer(
     job: Job, lease: Lease, model: ShardedModel, dataloader: DataLoader, checkpointer: Checkpointer
 ) -> Trainer:
     resumed = checkpointer.resume()
-    if not resumed:
+    if resumed:
+        dataloader.train.adjacent_blocks = resumed.trained.adjacent_blocks
+    else:
         model.initialise()
         if job.start_from:
             warm_start(job, job.start_from, model, checkpointer)
@@ -63,6 +70,7 @@ def _trainer(
         layout=model.layout,
         placements=model.placements,
         kernels=model.kernels,
+        adjacent_blocks=dataloader.train.adjacent_blocks,
         progress=resumed.trained.progress if resumed else Progress(),
     )
     ranks = model.ranks
@@ -71,4 +79,10 @@ def _trainer(
         f"{ranks.count} x {ranks.device.type}, {'bf16' if model.bf16 else 'fp32'}, "
         f"{model.kernels} kernels"
     )
+    slices = job.config.model.norm_slices or 1
+    if job.config.model.batch_norm and slices % ranks.count:
+        progress.say(
+            f"Batch norm makes the ranks wait for each other in every layer, since {ranks.count} "
+            f"does not divide model.norm_slices, which is {slices}."
+        )
     return Trainer(model, dataloader, checkpointer, trained, job.splits.valid, lease)

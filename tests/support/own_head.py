@@ -1,6 +1,10 @@
+import time
+from pathlib import Path
+
 import torch
 from torch import nn
 
+from clickrank.models.dcn_v2 import DCNv2
 from clickrank.models.head import Head, Needs
 from clickrank.models.layers import Logit
 
@@ -60,3 +64,12 @@ class Towers(Head):
 class Misshapen(Head):
     def forward(self, inputs):
         return inputs.linear[:, None]
+
+
+class Paced(DCNv2):
+    """Trains slowly while its home has a file named `slow`, so that a test can act in mid-run."""
+
+    def forward(self, inputs):
+        if self.training and Path.home().joinpath("slow").exists():
+            time.sleep(0.1)
+        return super().forward(inputs)

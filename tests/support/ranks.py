@@ -19,7 +19,7 @@ def _serve(rank, count, meeting, pipe):
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=count)
     while job := pipe.recv():
         try:
-            with joined(job.config.train, rank, count) as ranks:
+            with joined(job.config.train) as ranks:
                 pipe.send(run(job, ranks))
         except Failure as error:
             pipe.send(error)
