@@ -35,13 +35,19 @@ def recipes(page):
     return re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / page).read_text())
 
 
-def over_seeds(recipe, folder, metrics, *overrides):
-    """Each test metric's mean and range, and the mean seconds of a whole run from the raw log."""
-    settings, output = yaml.safe_load(recipe), WORK / "counters"
+def located(recipe, folder):
+    """The recipe's settings, with its files in this folder."""
+    settings = yaml.safe_load(recipe)
     data = settings["data"]
     data |= {key: str(folder / data[key]) for key in ("train", "valid", "test") if key in data}
     for join in data.get("join", ()):
         join["table"] = str(folder / join["table"])
+    return settings
+
+
+def over_seeds(recipe, folder, metrics, *overrides):
+    """Each test metric's mean and range, and the mean seconds of a whole run from the raw log."""
+    settings, output = located(recipe, folder), WORK / "counters"
     WORK.mkdir(parents=True, exist_ok=True)
     (config := WORK / "counters.yaml").write_text(
         yaml.safe_dump(settings | {"output": str(output)})

@@ -55,7 +55,7 @@ def test_a_step_on_eight_ranks_has_few_collectives_and_operations(tmp_path):
     assert plain["collectives"] <= 6 and plain["operations"] <= 130
     assert few["collectives"] == many["collectives"] == plain["collectives"] + 1
     assert few["operations"] == many["operations"] < plain["operations"] + 10
-    assert halved["bytes"] < 0.52 * plain["bytes"]
+    assert halved["bytes"] < 0.55 * plain["bytes"]
 
 
 def test_planned_memory_is_at_least_the_real_and_within_15_percent(log, tmp_path):

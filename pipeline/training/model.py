@@ -92,6 +92,7 @@ class ShardedModel:
             for name, placed in plan.plan["tables"].items()
             if placed.sharding_type == sharding.REPLICATED
         }
+        torchrec_internals.skip_replica_copies(self._tables)
         replicas = torchrec_internals.replica_weights(self._tables)
         self.optimizers = Optimizers(
             self.network,

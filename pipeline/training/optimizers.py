@@ -27,7 +27,7 @@ class Optimizers:
 
     FBGEMM updates the sharded tables inside their backward pass, so that no gradient the size of a
     table ever exists; here they are only given their rate. `step` updates the network with Adam,
-    and the replicated tables with torch's own Adagrad.
+    and the replicated tables with one call of torch's Adagrad kernel.
     """
 
     def __init__(
@@ -53,34 +53,47 @@ class Optimizers:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
-        # The same rule as FBGEMM's, so that a table learns alike wherever it is placed.
-        self._adagrad = torch.optim.Adagrad([{"params": replicas}], eps=ADAGRAD_EPS, fused=True)
+        self._replicas, self._table_rate = replicas, 0.0
+        self._sums = [torch.zeros_like(flat) for flat in replicas]
+        self._steps = [flat.new_ones(()) for flat in replicas]  # only a decaying rate reads them
 
     def scale_rates(self, factor: float) -> None:
         for group in self._adam.param_groups:
             group["lr"] = (self._settings.learning_rate or 0) * factor
-        for group in (*self._adagrad.param_groups, *self._in_backward.param_groups):
-            group["lr"] = (self._settings.embedding_learning_rate or 0) * factor
+        self._table_rate = (self._settings.embedding_learning_rate or 0) * factor
+        for group in self._in_backward.param_groups:
+            group["lr"] = self._table_rate
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()
-        self._adagrad.zero_grad()
+        for flat in self._replicas:
+            flat.grad = None
         self._in_backward.zero_grad()  # this is what hands the rate to FBGEMM
 
     def step(self) -> None:
         if self._settings.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip_norm)
         self._adam.step()
-        if self._adagrad.state:
-            self._adagrad.step()
+        if self._replicas:
+            self._step_replicas()
         if self._statistics:
             self._statistics.step()
+
+    @torch.no_grad()
+    def _step_replicas(self) -> None:
+        """The same rule as FBGEMM's, so that a table learns alike wherever it is placed."""
+        gradients: list[Any] = [flat.grad for flat in self._replicas]
+        torch._fused_adagrad_(
+            list(self._replicas), gradients, self._sums, self._steps,
+            lr=self._table_rate, lr_decay=0, weight_decay=0, eps=ADAGRAD_EPS, maximize=False,
+        )  # fmt: skip
 
     def replica_sums(self, table: Tensor) -> Tensor:
         """Adagrad's sums for a replicated table, which is a view of one of the `replicas`."""
         memory = table.untyped_storage().data_ptr()
-        states = self._adagrad.state.items()
-        sums = next(s["sum"] for flat, s in states if flat.untyped_storage().data_ptr() == memory)
+        sums = self._sums[
+            [flat.untyped_storage().data_ptr() for flat in self._replicas].index(memory)
+        ]
         return sums.as_strided(table.shape, table.stride(), table.storage_offset())
 
     def adam_state(self) -> dict[str, Tensor]:

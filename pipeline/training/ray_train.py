@@ -171,9 +171,9 @@ def _cores_a_rank(nodes: list[dict[str, float]], count: int, on_gpus: bool) -> i
 
 
 def _run_rank(job: Job, mailbox: Any) -> None:
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train lets TorchRec's chatter through
     from clickrank.pipeline.training.worker import run
 
-    logging.getLogger().setLevel(logging.WARNING)  # Ray Train lets TorchRec's chatter through
     if ray.get(mailbox.get.remote()):
         return  # an earlier attempt ended for a reason that a restart cannot mend
 

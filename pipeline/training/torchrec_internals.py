@@ -56,6 +56,13 @@ def replica_weights(sharded: Any) -> list[nn.Parameter]:
     return [m.weights for lookup in sharded._lookups for m in lookup.modules() if type(m) is kind]
 
 
+def skip_replica_copies(sharded: Any) -> None:
+    """DDP copies the replicated tables' output in case it is changed in place, which it is not."""
+    for lookup in sharded._lookups:
+        if isinstance(lookup, nn.parallel.DistributedDataParallel):
+            lookup._set_ddp_sink_clone(False)
+
+
 def average_gradients_in_bf16(model: Any) -> None:
     """TorchRec's own option for this is refused on CPUs by the hook's name, though gloo runs it."""
 

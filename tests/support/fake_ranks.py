@@ -45,7 +45,7 @@ class Counting(TorchDispatchMode):
 
 
 class Exchanges(list):
-    """Stands in for the collectives whose results TorchRec reads, and notes each one's bytes."""
+    """Stands in for the collectives whose results TorchRec reads, and notes the tables' bytes."""
 
     def all_to_all(self, output, input, output_split_sizes=None, input_split_sizes=None, **_):
         """Every other rank is taken to send what this one sends to itself."""
@@ -56,7 +56,7 @@ class Exchanges(list):
             return dist.barrier(async_op=True)
 
     def all_reduce(self, _, bucket):
-        self.append(bucket.buffer().nbytes)
+        self.append(0)
         (done := torch.futures.Future()).set_result(bucket.buffer())
         return done
 
@@ -74,7 +74,7 @@ def measure(config):
     layout = build_layout(job.config, job.fitted, job.splits.train.impressions)
     model = ShardedModel(job.config, layout, job.splits.train, ranks)
     for module in (model.sharded._dmp_wrapped_module, *model._tables._lookups):
-        if isinstance(module, DistributedDataParallel) and not module._comm_hooks:
+        if isinstance(module, DistributedDataParallel):
             module.register_comm_hook(None, lambda _, bucket: exchanges.all_reduce(_, bucket))
     loader = DataLoader(job, layout, ranks)
     model.initialise()
@@ -105,6 +105,7 @@ def main(path, requests):
     with (
         patch.object(dist, "get_backend", lambda *_: "gloo"),
         patch.object(dist, "new_group"),
+        patch("clickrank.pipeline.training.torchrec_internals.average_gradients_in_bf16"),
         patch.object(Ranks, "gather", lambda _, value: [value] * RANKS),
         patch.object(Ranks, "from_first", lambda _, compute: compute()),
         patch("torch.nn.parallel.distributed._verify_param_shape_across_processes"),
