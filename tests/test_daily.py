@@ -26,7 +26,6 @@ from tests.support.days import (
     current,
     day_log,
     land,
-    one_onnx_export_for_each_set_of_weights,  # noqa: F401
     run,
     without_training,
 )

@@ -19,7 +19,6 @@ from tests.support.days import (
     current,
     day_log,
     land,
-    one_onnx_export_for_each_set_of_weights,  # noqa: F401
     without_training,
 )
 from tests.support.logs import FEATURES

@@ -23,6 +23,8 @@ from clickrank.pipeline.serving.follower import Follower
 from clickrank.pipeline.serving.http import create_app
 from clickrank.pipeline.serving.importance import LabelledSample
 from clickrank.pipeline.training import export as exporting
+from clickrank.pipeline.training import onnx_graph
+from clickrank.pipeline.training.export import export
 from tests.support.logs import MODELS, make_log, small
 from tests.support.runs import cli, refusal, scored_rows, tensors_of
 
@@ -296,3 +298,17 @@ def test_an_explained_pair_is_that_pairs_share_of_the_logit(model, log, tmp_path
         nulls = dict.fromkeys(scorer.columns)
         p = scorer.predict([nulls | row for row in (first | second, first, second, {})])
         assert np.log(p / (1 - p)) @ [1, -1, -1, 1] == pytest.approx(pair.weight, abs=1e-5)
+
+
+def test_a_graph_that_is_traced_once_gets_each_models_own_weights(log, tmp_path):
+    graphs, rows = [], pl.read_csv(log)
+    for seed in range(2):
+        train(small(log, tmp_path / str(seed), train__seed=seed, train__epochs=1 + seed))
+    with patch.object(onnx_graph, "_trace", wraps=onnx_graph._trace) as trace:
+        for seed, traced_before in ((0, False), (1, True), (1, False)):
+            if not traced_before:
+                onnx_graph._last_traced.clear()
+            export(str(tmp_path / str(seed)), str(tmp_path / "bundle"))
+            graphs.append(clickrank.load(tmp_path / "bundle").predict(rows))
+    assert trace.call_count == 2 and np.abs(graphs[0] - graphs[1]).max() > 0.01
+    np.testing.assert_array_equal(graphs[1], graphs[2])

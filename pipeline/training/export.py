@@ -1,9 +1,7 @@
 """A run's best checkpoint to a bundle. It needs torch, for the network, but no ranks."""
 
-import logging
 import re
 import secrets
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
@@ -12,7 +10,7 @@ from importlib.metadata import version
 import numpy as np
 import torch
 
-from clickrank.models.layout import Layout, Table
+from clickrank.models.layout import Table
 from clickrank.models.network import Network
 from clickrank.pipeline import large_files, ownership, storage, workspace
 from clickrank.pipeline.checkpoints.index import Checkpoint, Checkpoints
@@ -34,11 +32,11 @@ from clickrank.pipeline.serving.bundle import (
     Bundle,
     Origin,
     Precision,
-    onnx_inputs,
     write_file,
 )
 from clickrank.pipeline.training.builder import build_network
 from clickrank.pipeline.training.figures import training_figures
+from clickrank.pipeline.training.onnx_graph import to_onnx
 
 VALUES_AT_ONCE = 16 << 20
 
@@ -79,7 +77,7 @@ def _export(output: str, target: str, precision: Precision, weights: dict[str, f
     now = datetime.now(UTC)
     name = f"{now:%Y%m%d%H%M%S}{secrets.token_hex(4)}"
     contents = {
-        HEAD: [_to_onnx(load_network(checkpoints, best), best)],
+        HEAD: [to_onnx(load_network(checkpoints, best), config.model, trained.layout)],
         IDS: large_files.stream(slots_uri(fitted_folder(config), fitted.key)),
         TABLES: tables.serialize(trained.layout, precision, rows_of),
     }
@@ -174,49 +172,3 @@ def load_network(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Network:
             )
             tensor.copy_(torch.from_numpy(stored).reshape(tensor.shape))
     return network.eval().requires_grad_(False)
-
-
-class _WithFlatInputs(torch.nn.Module):
-    """The network as ONNX needs it: with a flat list of tensors in, and one out."""
-
-    def __init__(self, network: Network, layout: Layout) -> None:
-        super().__init__()
-        self.network, self._layout = network, layout
-        self._sequences = list(layout.shape.sequences)
-
-    def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        pooled, *rest, positions = inputs
-        dense = {name: rest.pop(0) for name in self._layout.dense}
-        logits, _ = self.network(pooled, dense, dict(zip(self._sequences, rest, strict=True)))
-        return list(self.network.outcomes(logits, positions).values())
-
-
-def _to_onnx(network: Network, checkpoint: Checkpoint) -> bytes:
-    layout, batch = checkpoint.trained.layout, torch.export.Dim("batch")
-    example = onnx_inputs(
-        torch.randn(3, layout.width),
-        {name: torch.randn(3, width) for name, width in layout.dense.items()},
-        {name: torch.ones(3, dtype=torch.int64) for name in layout.shape.sequences},
-        torch.zeros(3, dtype=torch.int64),
-    )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                _WithFlatInputs(network, layout).eval(),
-                (list(example.values()),),
-                input_names=list(example),
-                output_names=[f"logits/{label}" for label in layout.labels],
-                dynamic_shapes=([{0: batch}] * len(example),),
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).splitlines()[0]
-        name = checkpoint.trained.config.model.name
-        raise UserError(f"The head {name} cannot be exported to ONNX: {cause}") from None
-    model = program.model_proto  # type: ignore[union-attr]
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
-    if not layout.positions:  # whoever runs the graph should not have to give an unused input
-        del model.graph.input[-1]
-    return model.SerializeToString()

@@ -2,11 +2,8 @@
 
 from unittest.mock import patch
 
-import pytest
-
 from clickrank.pipeline.daily import loop
 from clickrank.pipeline.daily.releases import Releases
-from clickrank.pipeline.training import export
 from clickrank.pipeline.training.loop import Trainer
 from tests.support.logs import make_log, small
 
@@ -39,21 +36,6 @@ def run(folder, accept=(), retrain=(), accept_settings=False, **changes):
 def current(folder):
     releases = Releases(str(folder / "out"))
     return releases.uri(releases.current().folder)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_onnx_export_for_each_set_of_weights():
-    """Exporting takes seconds, and these tests train the same days over and over."""
-    real, exported = export._to_onnx, {}
-
-    def cached(network, checkpoint):
-        key = str([tensor.tolist() for tensor in network.state_dict().values()])
-        if key not in exported:
-            exported[key] = real(network, checkpoint)
-        return exported[key]
-
-    with patch.object(export, "_to_onnx", cached):
-        yield
 
 
 def without_training():
