@@ -53,7 +53,7 @@ def test_a_step_on_eight_ranks_has_few_collectives_and_operations(tmp_path):
     )
     print(plain, few, many, halved)
     assert plain["collectives"] <= 6 and plain["operations"] <= 130
-    assert few["collectives"] == many["collectives"] == plain["collectives"] + 1
+    assert few["collectives"] == many["collectives"] == plain["collectives"]
     assert few["operations"] == many["operations"] < plain["operations"] + 10
     assert halved["bytes"] < 0.55 * plain["bytes"]
 

@@ -77,12 +77,15 @@ class ShardedModel:
             device=device,
             plan=plan,
             sharders=[sharding.Sharder(config)],
-            init_data_parallel=ranks.count > 1,
+            init_data_parallel=False,
             init_parameters=False,
             # The last batch takes another path through batch norm, and a user's head may branch.
             data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
         )
         self._tables = ranker.tables
+        ranker.replicas.extend(replicas := torchrec_internals.take_replicas(self._tables))
+        if ranks.count > 1:
+            self.sharded.init_data_parallel()
         if config.sharding.exchange_precision == "bf16" and ranks.count > 1:
             torchrec_internals.average_gradients_in_bf16(self.sharded)
         if self.kernels == "fused":
@@ -92,8 +95,6 @@ class ShardedModel:
             for name, placed in plan.plan["tables"].items()
             if placed.sharding_type == sharding.REPLICATED
         }
-        torchrec_internals.skip_replica_copies(self._tables)
-        replicas = torchrec_internals.replica_weights(self._tables)
         self.optimizers = Optimizers(
             self.network,
             self._tables.fused_optimizer,

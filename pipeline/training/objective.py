@@ -100,6 +100,8 @@ class Ranker(nn.Module):
     def __init__(self, tables: EmbeddingBagCollection, objective: Objective) -> None:
         super().__init__()
         self.tables, self.objective = tables, objective
+        self.replicas = nn.ParameterList()
+        """The replicated tables' weights, so that DDP averages their gradients with the rest."""
 
     def forward(self, batch: Batch) -> tuple[Tensor, StepOutput]:
         return self.objective(self.tables(batch.ids), batch)

@@ -65,7 +65,7 @@ def _traffic(
 ) -> float:
     """The bytes of a step: ids go to the shards, pooled rows come back, and gradients return."""
     if option.sharding_type == sharding.REPLICATED:
-        return _all_reduce(layout.tables[table].rows * width * 4, ranks)
+        return _all_reduce(layout.tables[table].rows * width * _value_bytes(config), ranks)
     fields, shards = [f for f in layout.fields if f.table == table], len(option.shards)
     by_rows = "row" in option.sharding_type
     ids = sum(field.mean_length for field in fields) * (1 + layout.weighted)

@@ -47,20 +47,19 @@ def check_device(device: torch.device) -> None:
         )
 
 
-def replica_weights(sharded: Any) -> list[nn.Parameter]:
-    """The flat tensors in which FBGEMM holds the replicated tables, many to each.
+def take_replicas(sharded: Any) -> list[nn.Parameter]:
+    """Gives the flat tensors that hold the replicated tables, whose gradients the caller must now
+    average over the ranks.
 
-    The parameters that TorchRec shows are views of these, which torch would update one by one.
+    TorchRec would do so in a collective of its own, and shows each table as a view of those
+    tensors, which torch would update one by one.
     """
+    for place, lookup in enumerate(sharded._lookups):
+        if isinstance(lookup, nn.parallel.DistributedDataParallel):
+            lookup._remove_autograd_hooks()
+            sharded._lookups[place] = lookup.module
     kind = DenseTableBatchedEmbeddingBagsCodegen
     return [m.weights for lookup in sharded._lookups for m in lookup.modules() if type(m) is kind]
-
-
-def skip_replica_copies(sharded: Any) -> None:
-    """DDP copies the replicated tables' output in case it is changed in place, which it is not."""
-    for lookup in sharded._lookups:
-        if isinstance(lookup, nn.parallel.DistributedDataParallel):
-            lookup._set_ddp_sink_clone(False)
 
 
 def average_gradients_in_bf16(model: Any) -> None:
@@ -75,7 +74,7 @@ def average_gradients_in_bf16(model: Any) -> None:
 def purge_caches(sharded: Any) -> None:
     """Drops the rows that FBGEMM has cached on the GPU, for tables that live in host memory."""
     for lookup in sharded._lookups:
-        getattr(lookup, "module", lookup).purge()
+        lookup.purge()
 
 
 def check_pipelined(pipeline: Any) -> None:

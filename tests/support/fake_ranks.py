@@ -14,7 +14,6 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -73,9 +72,9 @@ def measure(config):
     ranks = Ranks(timedelta(seconds=60))
     layout = build_layout(job.config, job.fitted, job.splits.train.impressions)
     model = ShardedModel(job.config, layout, job.splits.train, ranks)
-    for module in (model.sharded._dmp_wrapped_module, *model._tables._lookups):
-        if isinstance(module, DistributedDataParallel):
-            module.register_comm_hook(None, lambda _, bucket: exchanges.all_reduce(_, bucket))
+    model.sharded._dmp_wrapped_module.register_comm_hook(
+        None, lambda _, bucket: exchanges.all_reduce(_, bucket)
+    )
     loader = DataLoader(job, layout, ranks)
     model.initialise()
     model.set_mode(training=True)
