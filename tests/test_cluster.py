@@ -1,8 +1,10 @@
 """Separate hosts that share only an object store, started as the Kubernetes manifests do."""
 
+import json
 import re
 import secrets
 import shlex
+import shutil
 import time
 from contextlib import suppress
 
@@ -90,6 +92,8 @@ class RayCluster:
         return host.start(command, self._logs / f"{host.name}.log", **given, **self._variables)
 
     def add(self, host):
+        """Like a new pod, it has none of an earlier node's logs, which Ray would print again."""
+        shutil.rmtree(host.file("ray"), ignore_errors=True)
         (group,) = self._spec["rayClusterSpec"]["workerGroupSpecs"]
         return self._node(host, group, f"--address={self._head.address}:6379", "--num-cpus=1")
 
@@ -152,6 +156,49 @@ def test_a_ray_job_outlives_every_fault_and_ends_with_the_unbroken_weights(confi
         assert f"Continuing from step {step}" in cluster.said
     assert metrics_of(config.output)["test"] == metrics_of(unbroken)["test"]
     assert_same_tensors(unbroken, config.output)
+
+
+ON_AN_EMPTY_CLUSTER = """
+import os, time, ray
+from clickrank.pipeline import cluster, devices
+from clickrank.pipeline.config.train import TrainSettings
+
+with cluster.Cluster() as tasks, cluster.connected():
+    print("GPUs", devices.gpu_count(TrainSettings()), "now", ray.cluster_resources().get("GPU"))
+    tasks.start()
+    for _ in tasks.map(time.sleep, [[0.5]] * 1000):
+        if ray.cluster_resources()["CPU"] == 2:
+            break
+    threads = tasks.get(tasks.submit(os.getenv, "POLARS_MAX_THREADS"))
+    print("CPUs", ray.cluster_resources()["CPU"], "with threads", threads)
+"""
+
+
+def test_an_empty_cluster_is_sized_by_its_autoscaler_and_grows_for_tasks(s3, logs):
+    """The autoscaler is Ray's own. Its nodes are processes, whose GPUs exist only in name."""
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID as HEAD
+
+    worker = {"CPU": 1, "GPU": 4, "object_store_memory": 100 << 20}
+    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "head_node_id": HEAD}
+    provider |= dict.fromkeys(["disable_node_updaters", "disable_launch_config_check"], True)
+    settings = {"cluster_name": "test", "provider": provider, "head_node_type": "ray.head.default"}
+    settings["max_workers"] = 2
+    settings["available_node_types"] = {
+        "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "gpu": {"resources": worker, "node_config": {}, "max_workers": 2},
+    }
+    variables = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD)
+    variables |= dict.fromkeys(["RAY_enable_autoscaler_v2", "AUTOSCALER_UPDATE_INTERVAL_S"], "1")
+    variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    variables |= {"RAY_FAKE_CLUSTER": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    start = (
+        "ray start --head --num-cpus=0 --include-dashboard=false --autoscaling-config=nodes.json"
+    )
+    with network("head") as (head,):
+        head.file("nodes.json").write_text(json.dumps(settings))
+        script = ["sh", "-c", f'{start} && RAY_ADDRESS=auto python -c "$0"', ON_AN_EMPTY_CLUSTER]
+        said = finish([head.start(script, logs / "head.log", **variables)], logs)
+    assert "GPUs 8 now None" in said and "CPUs 2.0 with threads 1" in said
 
 
 def start_pod(overlay, host, config, logs, replacements=(), **variables):
