@@ -26,8 +26,9 @@ WORTH_RAY_BYTES = 1 << 30
 WORTH_THREADS_BYTES = 32 << 20
 MOST_THREADS = 4  # more would wait for the interpreter's lock
 TASKS_AHEAD_A_CORE = 8
-MOST_NODES = 1024
 SIZE_CHECK_SECONDS = 1
+AUTOSCALER_ANSWERS_SECONDS = 12  # it looks at what is wanted every five
+LONGEST_GROWTH_SECONDS = 900
 OBJECT_STORE_BYTES_A_CORE = 256 << 20
 # Each task has one core, so the libraries' own thread pools would only contend.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -42,27 +43,33 @@ def address() -> str | None:
     return target if target and target != "local" else None
 
 
-def largest_size() -> list[dict[str, float]]:
-    """The resources of each node that the cluster has, or that its autoscaler may add.
+def gpus(wanted: int = 0) -> int:
+    """The cluster's GPUs, once its autoscaler has added what it can of those that are wanted.
 
-    A cluster that has no workers and says nothing of any to come is waited for, since it cannot yet
-    be told whether they will have GPUs.
+    Ray does not say how far a cluster may grow. So this asks for the GPUs, each by itself, and
+    waits for as long as nodes are on their way.
     """
-    with connected() as ray:
-        # Ray has no public way to ask this. Its own libraries read the same record.
-        config = ray._private.state.state.get_cluster_config()  # noqa: SLF001
-        groups = config.node_group_configs if config else []
-        # A negative count stands for no limit.
-        counts = [MOST_NODES if g.max_count < 0 else min(g.max_count, MOST_NODES) for g in groups]
-        planned = [dict(g.resources) for g, n in zip(groups, counts, strict=True) for _ in range(n)]
-        if not any(node.get("CPU") for node in planned):
-            _wait_for_a_worker(ray)
-        present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return max(present, planned, key=_size)
+    with connected() as ray, ExitStack() as requests:
+        from ray.autoscaler.v2.sdk import get_cluster_status
 
+        def present() -> int:
+            return int(ray.cluster_resources().get("GPU", 0))
 
-def _size(nodes: list[dict[str, float]]) -> list[float]:
-    return [sum(node.get(kind, 0) for node in nodes) for kind in ("GPU", "CPU")]
+        _wait_for_a_worker(ray)
+        if present() >= wanted:
+            return present()
+        progress.say(f"Asking whether the Ray cluster can grow from {present()} to {wanted} GPUs")
+        for _ in range(wanted):
+            requests.callback(
+                ray.util.remove_placement_group, ray.util.placement_group([{"GPU": 1}])
+            )
+        started = busy_at = time.monotonic()
+        while present() < wanted and time.monotonic() - busy_at < AUTOSCALER_ANSWERS_SECONDS:
+            time.sleep(SIZE_CHECK_SECONDS)
+            status = get_cluster_status(ray.get_runtime_context().gcs_address)
+            if status.pending_launches or status.pending_nodes:
+                busy_at = min(time.monotonic(), started + LONGEST_GROWTH_SECONDS)
+        return present()
 
 
 def _wait_for_a_worker(ray: Any) -> None:

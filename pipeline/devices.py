@@ -1,6 +1,7 @@
 """Finds the GPUs that a job can train on. Torch is imported only when a function needs it."""
 
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -15,14 +16,14 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
-def gpu_count(settings: TrainSettings) -> int:
-    """How many GPUs training may use, wherever its ranks will run. It is 0 on CPUs."""
+def gpu_count(settings: TrainSettings, wanted: int = 0) -> int:
+    """How many GPUs training may use, which is 0 on CPUs. A Ray cluster is asked for `wanted`."""
     if settings.device == "cpu":
         return 0
     if cluster.address() and not under_torchrun():
-        found = int(sum(node.get("GPU", 0) for node in cluster.largest_size()))
-        # A cluster that does not say how far it can grow is still asked for a GPU.
-        found = max(found, settings.device == "cuda")
+        found = cluster.gpus(wanted)
+        if settings.device == "cuda" and not found:  # they are still to come
+            found = wanted or sys.maxsize
     else:
         import torch
 

@@ -133,7 +133,7 @@ def _tune(jobs: list[Job], config: Config, cluster: Cluster) -> list[tuple[Any, 
     from clickrank.pipeline.training.ray_train import run_storage
 
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
-    on_gpus = gpu_count(config.train) > 0
+    on_gpus = gpu_count(config.train, wanted=1) > 0
     handles = [cluster.share(job) for job in jobs]
     # Without a search space each model has one trial, and all of them should run to the end.
     pruning = config.sweep.space and ASHAScheduler(

@@ -164,30 +164,37 @@ from clickrank.pipeline import cluster, devices
 from clickrank.pipeline.config.train import TrainSettings
 
 with cluster.Cluster() as tasks, cluster.connected():
-    print("GPUs", devices.gpu_count(TrainSettings()), "now", ray.cluster_resources().get("GPU"))
+    print("GPUs", devices.gpu_count(TrainSettings(), wanted=6))
     tasks.start()
     for _ in tasks.map(time.sleep, [[0.5]] * 1000):
-        if ray.cluster_resources()["CPU"] == 2:
+        if ray.cluster_resources()["CPU"] == 3:
             break
+    print("At most", devices.gpu_count(TrainSettings(), wanted=100))
     threads = tasks.get(tasks.submit(os.getenv, "POLARS_MAX_THREADS"))
     print("CPUs", ray.cluster_resources()["CPU"], "with threads", threads)
 """
 
 
-def test_an_empty_cluster_is_sized_by_its_autoscaler_and_grows_for_tasks(s3, logs):
+def test_an_empty_cluster_grows_for_gpus_and_for_tasks(s3, logs):
     """The autoscaler is Ray's own. Its nodes are processes, whose GPUs exist only in name."""
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID as HEAD
+    from ray.autoscaler._private.fake_multi_node import node_provider
 
+    head_id = node_provider.FAKE_HEAD_NODE_ID
     worker = {"CPU": 1, "GPU": 4, "object_store_memory": 100 << 20}
-    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "head_node_id": HEAD}
+    provider = {"type": "external", "module": f"{node_provider.__name__}.FakeMultiNodeProvider"}
+    provider |= {"use_node_id_as_ip": True, "head_node_id": head_id, "launch_multiple": True}
     provider |= dict.fromkeys(["disable_node_updaters", "disable_launch_config_check"], True)
     settings = {"cluster_name": "test", "provider": provider, "head_node_type": "ray.head.default"}
-    settings["max_workers"] = 2
+    settings |= {"max_workers": 3, "auth": {}, "file_mounts": {}, "cluster_synced_files": []}
+    for kind in ("initialization", "setup", "head_setup", "worker_setup", "worker_start_ray"):
+        settings[f"{kind}_commands"] = []
     settings["available_node_types"] = {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-        "gpu": {"resources": worker, "node_config": {}, "max_workers": 2},
+        "gpu": {"resources": worker, "node_config": {}, "max_workers": 3},
     }
-    variables = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD)
+    variables = dict.fromkeys(
+        ["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], head_id
+    )
     variables |= dict.fromkeys(["RAY_enable_autoscaler_v2", "AUTOSCALER_UPDATE_INTERVAL_S"], "1")
     variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     variables |= {"RAY_FAKE_CLUSTER": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -198,7 +205,8 @@ def test_an_empty_cluster_is_sized_by_its_autoscaler_and_grows_for_tasks(s3, log
         head.file("nodes.json").write_text(json.dumps(settings))
         script = ["sh", "-c", f'{start} && RAY_ADDRESS=auto python -c "$0"', ON_AN_EMPTY_CLUSTER]
         said = finish([head.start(script, logs / "head.log", **variables)], logs)
-    assert "GPUs 8 now None" in said and "CPUs 2.0 with threads 1" in said
+    assert re.search("GPUs (8|12)", said) and "At most 12" in said
+    assert "CPUs 3.0 with threads 1" in said
 
 
 def start_pod(overlay, host, config, logs, replacements=(), **variables):

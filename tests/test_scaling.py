@@ -159,7 +159,10 @@ def test_the_batch_and_the_ranks_follow_the_log_and_the_gpus(
     assert (config.train.learning_rate > 0.003) == (batch > 4096)
     job = SimpleNamespace(config=config, fitted=None, splits=SimpleNamespace(train=split))
     with patch.object(hardware, "build_layout", lambda *_: layout_of(table_rows)):
-        assert hardware.default_ranks(job, found, lambda: 80 * GB) == ranks
+        assert hardware.ranks_and_device(job, lambda _: found, lambda: 80 * GB) == (
+            ranks,
+            found > 0,
+        )
 
 
 def test_batch_norm_that_the_user_asks_for_covers_the_whole_batch(log, tmp_path):

@@ -59,21 +59,31 @@ def gpu_bytes_here() -> int:
     return torch.cuda.get_device_properties(0).total_memory
 
 
-def default_ranks(job: Job, gpus: int, gpu_bytes: Callable[[], int] = gpu_bytes_here) -> int:
-    """As many of the GPUs as the batch can keep busy, or more if the tables need their memory."""
+def ranks_and_device(
+    job: Job, available: Callable[[int], int], gpu_bytes: Callable[[], int] = gpu_bytes_here
+) -> tuple[int, bool]:
+    """How many ranks to start, and whether on GPUs. `available` says how many of those there are,
+    given how many are wanted.
+
+    The default is as many as the batch can keep busy, or more if the tables need their memory.
+    """
     config, batch = job.config, job.config.train.batch_size or 1
-    count = max(min(batch // FEWEST_ROWS_A_GPU, gpus), 1)
-    while (config.model.norm_slices or count) % count:
-        count -= 1  # so that batch norm needs no collective
-    if count < gpus:
-        layout = build_layout(config, job.fitted, job.splits.train.impressions)
-        needed = sum(config.table_bytes(table) for table in layout.tables)
-        room = (gpu_bytes() - network_bytes(config, layout)) * (1 - RESERVED_SHARE) * PACKED_SHARE
-        while count < gpus and needed > count * room:
-            count = min(2 * count, gpus)
+    busy = max(batch // FEWEST_ROWS_A_GPU, 1)
+    gpus = available(config.train.workers or busy)
+    if config.train.workers or not gpus:
+        return config.train.workers or 1, gpus > 0
+    # Batch norm needs no collective if the ranks divide its slices.
+    counts = range(1, min(busy, gpus) + 1)
+    count = max(n for n in counts if (config.model.norm_slices or n) % n == 0)
+    layout = build_layout(config, job.fitted, job.splits.train.impressions)
+    needed = sum(config.table_bytes(table) for table in layout.tables)
+    room = (gpu_bytes() - network_bytes(config, layout)) * (1 - RESERVED_SHARE) * PACKED_SHARE
+    if needed > count * room > 0:
+        count = 2 ** math.ceil(math.log2(needed / room))
+        count = min(count, gpus := available(count))
     if count < gpus:
         progress.say(
             f"Using {count} of {gpus} GPUs: a batch of {batch:,} rows cannot keep more busy. "
             "Raise train.batch_size, or set train.workers."
         )
-    return count
+    return count, True

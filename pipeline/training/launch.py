@@ -33,10 +33,10 @@ def launch(settings: TrainSettings, make_job: Callable[[], Job]) -> dict[str, An
         from clickrank.pipeline.training.ray_train import run_on_cluster
 
         return run_on_cluster(job)
-    from clickrank.pipeline.training.hardware import default_ranks
+    from clickrank.pipeline.training.hardware import ranks_and_device
 
     gpus = gpu_count(settings) if device_type(settings) == "cuda" else 0
-    count = settings.workers or default_ranks(job, gpus)
+    count = ranks_and_device(job, lambda _: gpus)[0]
     if count == 1:
         return run_alone(job)
     with _meeting_place() as meeting:

@@ -94,14 +94,15 @@ def run_storage(output: str) -> dict[str, Any]:
 def run_on_cluster(job: Job) -> dict[str, Any]:
     settings = job.config.train
     with cluster.connected():
-        gpus = gpu_count(settings)
         on_a_gpu = ray.remote(num_gpus=1, num_cpus=0)(hardware.gpu_bytes_here)
-        count = settings.workers
-        count = count or hardware.default_ranks(job, gpus, lambda: ray.get(on_a_gpu.remote()))
+        count, on_gpus = hardware.ranks_and_device(
+            job, partial(gpu_count, settings), lambda: ray.get(on_a_gpu.remote())
+        )
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         scaling = ScalingConfig(
             num_workers=count,
-            use_gpu=gpus > 0,
-            resources_per_worker={"CPU": _cores_a_rank(cluster.largest_size(), count, gpus > 0)},
+            use_gpu=on_gpus,
+            resources_per_worker={"CPU": _cores_a_rank(nodes, count, on_gpus)},
         )
         signalled = threading.Event()
         with stopping_on_signal(signalled.set):
