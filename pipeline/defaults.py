@@ -49,8 +49,6 @@ def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, A
     if not given.batch_size and _batch_size(rows, LARGEST_BATCH) > batch:
         gpus = devices.gpu_count(given) if gpus is None else gpus  # this takes seconds
         batch = _batch_size(rows, _within(gpus * MOST_ROWS_A_GPU, batch, LARGEST_BATCH))
-    # A larger batch has fewer and less noisy steps. Adagrad's step already grows with it.
-    speed_up = math.sqrt(max(batch / MOST_ROWS_ON_CPUS, 1))
     epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     validate_every = -(-steps // validations)
@@ -66,7 +64,7 @@ def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, A
         **transforms,
         "train.batch_size": batch,
         "train.epochs": epochs,
-        "train.learning_rate": float(f"{(3e-3 if large else 1e-3) * speed_up:.2g}"),
+        "train.learning_rate": 3e-3 if large else 1e-3,
         "train.initial_accumulator": accumulator,
         "train.linear_penalty": fields / 2,
         "train.validate_every": validate_every,

@@ -156,7 +156,6 @@ def test_the_batch_and_the_ranks_follow_the_log_and_the_gpus(
     split = SimpleNamespace(rows=rows, impressions=rows, clicks=rows // 5, aggregated=False)
     config = defaults.filled(config, defaults.choose(config, split, found))
     assert config.train.batch_size == batch
-    assert (config.train.learning_rate > 0.003) == (batch > 4096)
     job = SimpleNamespace(config=config, fitted=None, splits=SimpleNamespace(train=split))
     with patch.object(hardware, "build_layout", lambda *_: layout_of(table_rows)):
         assert hardware.ranks_and_device(job, lambda _: found, lambda: 80 * GB) == (
