@@ -71,7 +71,7 @@ inside score '
 # The CUDA image takes several GB and cannot run here, so only its requirements are checked.
 python3 -m venv "$work/resolver"
 "$work/resolver/bin/pip" install --quiet uv
-"$work/resolver/bin/uv" pip compile --quiet --native-tls --python-version 3.11 \
+"$work/resolver/bin/uv" pip compile --quiet --python-version 3.11 \
   --python-platform x86_64-manylinux_2_28 --extra cuda --constraints constraints.txt \
   pyproject.toml | grep -E '^(torch|torchrec|fbgemm-gpu)=='
 echo "The CPU and scoring images work, and the cuda extra resolves."
