@@ -17,7 +17,6 @@ VARIANTS = {
     "The defaults": {},
     "Batch norm over the whole batch": {"model.batch_norm": True},
     "Row-wise Adagrad": {"train.embedding_optimizer": "rowwise_adagrad"},
-    "Two ranks": {"train.workers": 2},
     "Two ranks, bf16 exchange": {"train.workers": 2, "sharding.exchange_precision": "bf16"},
 }
 
