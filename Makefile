@@ -18,9 +18,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/clickrank demo
 
-# Each worker takes whole files, whose tests share trained models and servers.
+# Each worker takes whole files, whose tests share trained models and servers. They go in the order of their
+# names, since xdist would leave those with few tests, which are the longest, to the end.
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
