@@ -281,6 +281,13 @@ def _dispatch() -> None:
             raise
         message = f"This command needs {error.name}. Install for training, as the README says."
         raise UserError(message) from None
+    except OSError as error:
+        if "fbgemm_gpu" not in str(error):
+            raise
+        raise UserError(
+            f"FBGEMM cannot be loaded: {error.__cause__ or error}. Its CUDA build needs the NVIDIA "
+            "driver's libraries on LD_LIBRARY_PATH. With no GPU, install the cpu extra instead."
+        ) from None
 
 
 def main() -> None:

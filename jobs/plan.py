@@ -21,16 +21,8 @@ def main(
     config = load_config(path, overrides)
     with in_use(config), Cluster() as cluster:
         job = preprocess(config, cluster, gpus=nodes * gpus_per_node)
-    from clickrank.pipeline.training import builder
+    from clickrank.pipeline.training import builder, planning
     from clickrank.pipeline.training.hardware import RankHardware
-
-    try:
-        from clickrank.pipeline.training import planning
-    except OSError as error:
-        raise UserError(
-            f"FBGEMM cannot be loaded ({error}). Its CUDA build needs an NVIDIA driver, so on "
-            "this machine install the cpu extra, or use the CPU image."
-        ) from None
 
     layout = builder.build_layout(job.config, job.fitted, job.splits.train.impressions)
     tables = {table.name: table for table in layout.tables}

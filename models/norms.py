@@ -1,7 +1,8 @@
 """Batch norm whose result does not depend on the number of ranks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +34,7 @@ class BatchNorm(nn.BatchNorm1d):
         super().__init__(width, *args, **options)  # type: ignore[arg-type]
         self.slices = slices
         self.share: RankShare | None = None
-        self.measured: tuple[Tensor, Tensor] | None = None
-        """The means, and one over the standard deviations, of the slices that this rank has just
-        normalized by itself, each as [slice, width]."""
+        self._measured: list[tuple[Tensor, Tensor]] = []
 
     @property
     def is_local(self) -> bool:
@@ -46,12 +45,14 @@ class BatchNorm(nn.BatchNorm1d):
         if not self.training:
             return super().forward(x)
         share = self.share or RankShare(len(x))
-        if real is None and self.is_local:
+        if real is None and self.is_local and _divides(self.slices // share.ranks, len(x)):
             return self._within_rank(x, self.slices // share.ranks)
         if real is None and self.slices == share.ranks == 1 and len(x) > 1:
             return super().forward(x)
+        # Its sums are matrix products, which a GPU would round to 10 bits if they were fp32.
+        exact = x.double() if x.is_cuda else x.to(self.weight.dtype)
         with torch.autocast(x.device.type, enabled=False):
-            return self._across_ranks(x.to(self.weight.dtype), real, share).to(x.dtype)
+            return self._across_ranks(exact, real, share).to(x.dtype)
 
     def _within_rank(self, x: Tensor, slices: int) -> Tensor:
         """Normalizes each slice with torch's own kernel, which also gives its statistics."""
@@ -69,11 +70,24 @@ class BatchNorm(nn.BatchNorm1d):
             wide = x.unflatten(0, (slices, rows)).transpose(0, 1).flatten(1)
             wide, mean, rstd = normalize(wide, self.weight.repeat(slices), self.bias.repeat(slices))
             normed = wide.unflatten(1, (slices, width)).transpose(0, 1).flatten(0, 1)
-        self.measured = mean.detach().view(slices, width), rstd.detach().view(slices, width)
+        self._measured.append(
+            (mean.detach().view(slices, width), rstd.detach().view(slices, width))
+        )
         return normed
+
+    def take_measured(self) -> tuple[Tensor, Tensor] | None:
+        """The means, and one over the standard deviations, of the slices that this rank has
+        normalized by itself in this step, each as [slice, width]."""
+        calls, self._measured = self._measured, []
+        if len(calls) < 2:
+            return calls[0] if calls else None
+        means, rstds = map(torch.stack, zip(*calls, strict=True))  # as where towers share a layer
+        return means.mean(0), rstds.pow(-2).mean(0).rsqrt()
 
     def _across_ranks(self, x: Tensor, real: Tensor | None, share: RankShare) -> Tensor:
         total, size = share.sum_over_ranks or (lambda local: local), share.batch_size
+        if len(x) != -(-size // share.ranks):  # a head may normalize other rows than the batch's
+            size = len(x) * share.ranks
         places = share.rank * len(x) + torch.arange(len(x), device=x.device)
         same = torch.eye(self.slices, dtype=x.dtype, device=x.device)
         members = same[(places * self.slices // size).clamp(max=self.slices - 1)].T  # [slice, row]
@@ -88,13 +102,18 @@ class BatchNorm(nn.BatchNorm1d):
         variance = pooling @ total(members @ centered.square()) / count
         with torch.no_grad():
             # A last batch of a few rows must not undo what full ones have measured.
-            momentum = ((rows > 0.5 * size) & (rows > 1)).to(mean.dtype) * (self.momentum or 0)
+            kind = self.weight.dtype
+            momentum = ((rows > 0.5 * size) & (rows > 1)).to(kind) * (self.momentum or 0)
             unbiased = variance * count / (count - 1).clamp(min=1)
-            self.running_mean.lerp_(mean.mean(0), momentum)  # type: ignore[union-attr]
-            self.running_var.lerp_(unbiased.mean(0), momentum)  # type: ignore[union-attr]
+            self.running_mean.lerp_(mean.mean(0).to(kind), momentum)  # type: ignore[union-attr]
+            self.running_var.lerp_(unbiased.mean(0).to(kind), momentum)  # type: ignore[union-attr]
             self.num_batches_tracked.add_(int(self.slices == 1))  # type: ignore[union-attr]
         scale = members.T @ (self.weight * torch.rsqrt(variance + self.eps))
         return torch.addcmul(self.bias, centered, scale)
+
+
+def _divides(slices: int, rows: int) -> bool:
+    return rows % slices == 0 and rows > slices
 
 
 class SharedStatistics(nn.Module):
@@ -107,8 +126,7 @@ class SharedStatistics(nn.Module):
 
     def __init__(self, norms: list[BatchNorm], batch_size: int) -> None:
         super().__init__()
-        self._norms, self._pending = norms, False
-        self._running = [part for n in norms for part in (n.running_mean, n.running_var)]
+        self._norms, self._ran = norms, [False] * len(norms)
         powers, scales, shifts = [], [], []
         for norm in norms:
             rows, ones = batch_size // norm.slices, torch.ones_like(norm.weight)
@@ -122,22 +140,31 @@ class SharedStatistics(nn.Module):
 
     def forward(self, loss: Tensor) -> Tensor:
         """Call after the network, with the loss that is about to be differentiated."""
-        measured = [part for norm in self._norms for part in norm.measured or ()]
-        self._pending = bool(measured)
-        for norm in self._norms:
-            norm.measured = None
-        if not measured:  # DDP still expects a gradient
-            return loss + 0 * self.carrier.sum()
-        return loss + self.carrier.dot(torch.cat(measured, 1).pow(self._power).mean(0))
+        measured = [norm.take_measured() for norm in self._norms]
+        self._ran = [pair is not None for pair in measured]
+        if (some := next(filter(None, measured), None)) is None:
+            return loss + 0 * self.carrier.sum()  # DDP still expects a gradient
+        parts = [
+            part
+            for norm, pair in zip(self._norms, measured, strict=True)
+            for part in pair or [some[0].new_ones(len(some[0]), norm.num_features)] * 2
+        ]
+        return loss + self.carrier.dot(torch.cat(parts, 1).pow(self._power).mean(0))
 
     @torch.no_grad()
     def step(self) -> None:
         """Call once the gradients have been averaged."""
         averaged, self.carrier.grad = self.carrier.grad, None
-        if self._pending and averaged is not None:
-            found = torch.addcmul(self._shift, self._scale, averaged)
-            parts = found.split([len(part) for part in self._running])  # type: ignore[arg-type]
-            torch._foreach_lerp_(self._running, parts, self._norms[0].momentum)  # type: ignore[arg-type]
+        if averaged is None or not any(self._ran):
+            return
+        found = torch.addcmul(self._shift, self._scale, averaged)
+        running: list[Any] = []
+        latest: list[Tensor] = []
+        pairs = found.split([2 * norm.num_features for norm in self._norms])
+        for norm, pair in compress(zip(self._norms, pairs, strict=True), self._ran):
+            running += [norm.running_mean, norm.running_var]
+            latest += pair.chunk(2)
+        torch._foreach_lerp_(running, latest, self._norms[0].momentum or 0)
 
 
 def share_batch(network: nn.Module, share: RankShare) -> SharedStatistics | None:

@@ -113,11 +113,11 @@ def _cost(config: Config, figures: Figures) -> float:
 
 
 def _jobs(configs: list[Config], cluster: Cluster) -> list[Job]:
-    jobs = []
+    jobs, gpus = [], min(gpu_count(configs[0].train), 1)  # a trial has one rank
     try:
         for config in configs:
             latest = next(Checkpoints(config.output).committed(quiet=True), None)
-            jobs.append(preprocess(config, cluster, latest.trained if latest else None))
+            jobs.append(preprocess(config, cluster, latest.trained if latest else None, gpus))
             progress.mute()  # the other trials would only repeat the first one's messages
     finally:
         progress.mute(False)

@@ -121,6 +121,17 @@ def test_new_rates_go_on_from_all_the_weights_even_after_the_raw_days_expire(fol
     assert run(folder, model__name="deepfm", train__epochs=6) == WON
 
 
+def test_a_loop_changes_to_rowwise_adagrad_and_back_with_its_tables(folder):
+    for optimizer, columns in (("rowwise_adagrad", 1), ("adagrad", 8)):
+        before = tensors_of(current(folder))
+        with without_training():
+            assert run(folder, (), (), True, train__embedding_optimizer=optimizer) == WON
+        after = tensors_of(current(folder))
+        np.testing.assert_array_equal(after["tables/user/weight"], before["tables/user/weight"])
+        sums, old_sums = after["tables/user/adagrad"], before["tables/user/adagrad"]
+        assert sums.shape[1] == columns and sums[:, 0] == pytest.approx(old_sums[:, 0])
+
+
 def test_a_new_label_that_old_days_lack_is_missing_there(folder):
     land(folder, 3, day_log(3).with_columns(shared=(pl.col("item") < 5).cast(int)))
     edits = {"data__label": None, "data__labels": ["clicked", "shared"], "model__name": "deepfm"}

@@ -128,8 +128,9 @@ def test_a_readers_process_gives_the_same_batches_and_errors_and_its_death_is_na
         assert_same_batches([next(left_open)], [next(reading.epoch())])
         assert_same_batches(process.epoch(reading, 1, 2), reading.epoch(1, 2))
         gone = Split.model_validate(split.model_dump() | {"folder": f"{split.folder}/gone"})
-        with pytest.raises(UserError, match=r"gone.*no such file"):
+        with pytest.raises(UserError, match=r"gone.*no such file") as raised:
             next(process.epoch(replace(reading, split=gone), 0, 0))
+        assert isinstance(raised.value.__cause__, OSError)
         process._process.kill()
         with pytest.raises(Transient, match="has died"):
             list(left_open)

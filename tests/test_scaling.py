@@ -196,6 +196,15 @@ def test_each_slice_is_normalized_as_torch_would_by_either_path(slices, rows, se
             torch.testing.assert_close(getattr(norm, name), mean)
 
 
+def test_a_head_may_call_a_norm_twice_or_skip_it_or_give_it_other_rows():
+    twice, skipped, odd = norms = nn.ModuleList(BatchNorm(3, slices=2) for _ in range(3))
+    statistics, x = share_batch(norms, RankShare(64)), torch.randn(64, 3)
+    statistics(twice(x).sum() + twice(x + 10).sum() + odd(x[:5]).sum()).backward()
+    statistics.step()
+    torch.testing.assert_close(twice.running_mean, 0.1 * (x.mean(0) + 5))
+    assert not skipped.running_mean.any() and odd.running_mean.all()
+
+
 @pytest.mark.parametrize(
     ("cuda", "warning", "cause"),
     [

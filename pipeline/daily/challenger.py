@@ -97,9 +97,8 @@ class Challenger:
             self._live,
             last_days(self._live.release.days, self._config.daily.replay_days),
         )
-        only_rates = all(
-            key.startswith("train.") and key != "train.batch_size" for key in live.edits
-        )
+        change_sums = ("train.batch_size", "train.embedding_optimizer")
+        only_rates = all(key.startswith("train.") and key not in change_sums for key in live.edits)
         if live.edits and only_rates and not extra:
             for base in reversed(list(self._alike())):
                 if 0 < len(later := self._days_after(base)) <= len(replayed):

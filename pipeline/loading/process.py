@@ -56,8 +56,8 @@ class ReaderProcess:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
             _send(ours, (replace(reader, collator=None), epoch, first))  # type: ignore[arg-type]
             while (received := _receive(ours)) is not None:
-                if isinstance(received, Exception):
-                    raise received
+                if isinstance(received, list):
+                    raise received[0] from received[1]
                 yield received
 
     def close(self) -> None:
@@ -121,7 +121,8 @@ def _stream(stream: socket.socket, collator: Collator) -> None:
                 if all(_send(stream, batch) for batch in ahead):
                     _send(stream, None)
         except Failure as error:
-            _send(stream, error)
+            # Pickle would drop the cause, which tells a store's failure from a user's mistake.
+            _send(stream, [error, error.__cause__])
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ class Reader:
             return [Cell(range(size), 0)]
         a_slice = max(min(lanes, LANES_A_SLICE), -(-lanes // slices))
         count = slices * a_slice
-        # The cells of a slice take lanes that are spread evenly, and the next slice those beside.
+        # A slice takes lanes that are spread over the log. With 64 lanes and 8 slices, the first
+        # takes lanes 0, 8, 16 and so on, and the second 1, 9, 17. Fewer lanes fill several cells.
         return [
             Cell(
                 range(size * cell // count, size * (cell + 1) // count),

@@ -1,5 +1,6 @@
 """The sharded model with its optimizers."""
 
+import os
 from collections.abc import Iterator
 
 import torch
@@ -20,7 +21,7 @@ from clickrank.pipeline.checkpoints.shards import (
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.preprocessing.outcomes import base_logits
 from clickrank.pipeline.preprocessing.split import Split
-from clickrank.pipeline.training import sharding, torchrec_internals
+from clickrank.pipeline.training import hardware, sharding, torchrec_internals
 from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.builder import build_network
 from clickrank.pipeline.training.initialization import initialise_shard
@@ -72,6 +73,9 @@ class ShardedModel:
         self.placements = sharding.placements(plan, layout)
         half = config.sharding.table_precision == "fp16"
         ranker = Ranker(build_tables(layout, ranks.count, half), self.objective)
+        # TorchRec reads the size of a node from here, and would otherwise guess it.
+        node = {"LOCAL_WORLD_SIZE": str(hardware.node_size(ranks.hardware))}
+        os.environ.update(node if device.type == "cuda" else {})
         self.sharded = DistributedModelParallel(
             ranker,
             device=device,
