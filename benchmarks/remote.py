@@ -25,7 +25,7 @@ from clickrank.pipeline.environment import environment
 from tests.support import services
 from tests.support.relay import relay
 
-FILES, DELAY, ROUNDS = 500, 0.025, 3
+FILES, DELAY, ROUNDS = 500, 0.025, 5
 BUNDLE_GB, STALL_SECONDS = 9, 20
 
 
@@ -102,6 +102,7 @@ def reader_of(path, folder=None):
 def read(path, folder):
     """Times a first epoch, in which every file must still be opened."""
     _, reader = reader_of(path, folder)
+    storage.find(folder)  # a run has made its client long before it reads
     started = time.perf_counter()
     report(rate=sum(batch.rows for batch in reader.epoch()) / (time.perf_counter() - started))
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, chain, groupby, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -165,7 +165,9 @@ class _Lane:
         spans = reader.split.cover(rows.start, rows.stop)
         if order := self._random(0):
             length = max(min(reader.adjacent_blocks, len(spans) // FEWEST_RUNS_A_LANE), 1)
-            runs = [spans[first : first + length] for first in range(0, len(spans), length)]
+            # A run is known by its first block, and never goes on into another file.
+            firsts = groupby(spans, lambda s: s[0] - reader.split.blocks[s[0]].group % length)
+            runs = [list(run) for _, run in firsts]
             spans = [span for index in order.permutation(len(runs)) for span in runs[index]]
         blocks = max(SHUFFLED_BLOCKS // lanes, 1) if order else 2
         self._buffers = _in_buffers(spans, reader.split, blocks)

@@ -29,21 +29,28 @@ _REQUESTS = ThreadPoolExecutor(24, "clickrank-fetch")  # Arrow's S3 client has 2
 class RowGroup(NamedTuple):
     uri: str
     number: int
-    is_only: bool
-    """Whether the file has no other."""
+    of: int
+    """How many the file has."""
+
+
+class Fetched(NamedTuple):
+    """A file's bytes, of which only some may be filled in. The footer is then given apart."""
+
+    content: pa.Buffer
+    footer: pq.FileMetaData | None = None
 
 
 class PartFile:
     """An open file, or the bytes that were fetched of it. Its errors name it."""
 
-    def __init__(self, group: RowGroup, fetched: pa.Buffer | None = None) -> None:
+    def __init__(self, group: RowGroup, fetched: Fetched | None = None) -> None:
         self._uri = uri = group.uri
         with _reporting(uri):
-            self._file = pq.ParquetFile(
-                storage.open_file(uri) if fetched is None else pa.BufferReader(fetched),
-                metadata=None if group.is_only else _footer(uri),
-                page_checksum_verification=True,
-            )
+            if fetched:
+                source, footer = pa.BufferReader(fetched.content), fetched.footer
+            else:
+                source, footer = storage.open_file(uri), _footer(uri) if group.of > 1 else None
+            self._file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True)
 
     def __enter__(self) -> "PartFile":
         return self
@@ -86,14 +93,20 @@ def _footer(uri: str) -> pq.FileMetaData:
 
 def fetched_ahead(
     groups: Iterable[RowGroup], columns: Sequence[str], requests: int
-) -> Iterator[Future[pa.Buffer]]:
-    """For each row group, the bytes to open a `PartFile` on. So many requests are made ahead."""
-    waiting: deque[list[Future[pa.Buffer]]] = deque()
+) -> Iterator[Future[Fetched]]:
+    """For each row group, the bytes to open a `PartFile` on.
+
+    Up to so many requests are made ahead. At first there are none, so that they do not hold up the
+    first requests of other readers.
+    """
+    waiting: deque[list[Future[Fetched]]] = deque()
+    ahead = 0
     try:
         for run in _runs(groups):
             waiting.append([_REQUESTS.submit(_fetch, run, set(columns))] * len(run))
-            if len(waiting) > requests:
+            if len(waiting) > ahead:
                 yield from waiting.popleft()
+                ahead = min(2 * ahead + 1, requests)
         while waiting:
             yield from waiting.popleft()
     finally:
@@ -114,16 +127,16 @@ def _runs(groups: Iterable[RowGroup]) -> Iterator[list[RowGroup]]:
         yield run
 
 
-def _fetch(run: list[RowGroup], columns: set[str]) -> pa.Buffer:
-    """Gives a buffer of the file's size, which takes memory only where it has been filled."""
+def _fetch(run: list[RowGroup], columns: set[str]) -> Fetched:
     with _reporting(uri := run[0].uri):
         file = _opened(uri)
-        if run[0].is_only:
-            return pa.py_buffer(file.read_at(file.size(), 0))
+        if len(run) == run[0].of:
+            return Fetched(pa.py_buffer(file.read_at(file.size(), 0)))
+        # This has the file's size, but takes memory only where it is filled.
         image = np.frombuffer(mmap.mmap(-1, file.size(), mmap.MAP_PRIVATE), np.uint8)
-        for start, stop in _byte_ranges(_footer(uri), run, columns):
+        for start, stop in _byte_ranges(footer := _footer(uri), run, columns):
             image[start:stop] = np.frombuffer(file.read_at(stop - start, start), np.uint8)
-        return pa.py_buffer(image)
+        return Fetched(pa.py_buffer(image), footer)
 
 
 def _byte_ranges(

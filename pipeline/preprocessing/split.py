@@ -16,7 +16,7 @@ from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.encoding.hashing import GOLDEN, mix
 from clickrank.pipeline.encoding.ids import MISSING, group_hashes
 from clickrank.pipeline.preprocessing.manifest import ROW_HASH, Part
-from clickrank.pipeline.preprocessing.part_file import PartFile, RowGroup, fetched_ahead
+from clickrank.pipeline.preprocessing.part_file import Fetched, PartFile, RowGroup, fetched_ahead
 from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets, has_event
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -80,12 +80,13 @@ class Block(NamedTuple):
     rule: Rule
     drawn: bool
     """Whether a split by fraction draws held-out rows from this block. See `Rule.stride`."""
-    whole_part: bool
+    groups: int
+    """How many blocks its part has."""
     counted: str | None = None
     """The file with the part's counters and histories, if it has any."""
 
     def in_file(self, uri: str) -> RowGroup:
-        return RowGroup(uri, self.group, self.whole_part)
+        return RowGroup(uri, self.group, self.groups)
 
     @property
     def needs(self) -> list[str]:
@@ -148,7 +149,7 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
                         rows,
                         segment.rule,
                         drawn,
-                        rows == part.rows,
+                        -(-part.rows // part.block_rows),
                         counted,
                     )
                 )
@@ -156,7 +157,7 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
     return blocks
 
 
-Fetches = Iterable[tuple[Future[pa.Buffer] | None, Future[pa.Buffer] | None]]
+Fetches = Iterable[tuple[Future[Fetched] | None, Future[Fetched] | None]]
 """For each block, the bytes of its part and of its counters. Local files are not fetched."""
 
 
