@@ -150,10 +150,10 @@ def large_bundle():
         True,
         features={"sparse": ["C1", {"name": "C3", "hash_size": rows}], "dense": []},
         model={"name": "fm", "embedding_dim": 63},
-        train={"embedding_optimizer": "rowwise_adagrad", "checkpoint_mode": "in_place"},
         sharding={"table_precision": "fp16"},
     )
-    run(*CLICKRANK, "run", path)
+    lean = ["train.embedding_optimizer=rowwise_adagrad", "train.checkpoint_mode=in_place"]
+    run(*CLICKRANK, "run", path, *lean)
     header = ["command", "GB as the store stalls", f"GB {STALL_SECONDS} s later", "peak GB"]
     with slow_store(0) as (s3, stallable, client), Table("large_bundle", *header) as table:
         bundle, port, log = s3.new_prefix(), services.free_port(), workload.WORK / "large.log"
