@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
@@ -134,8 +135,8 @@ def loop(path, where):
     with closing(ReaderProcess(job.fitted, layout, slots)) as process:
         sources = {"thread": reader.epoch(), "process": process.epoch(reader, 0, 0)}
         times, x = [], torch.ones(8)
-        for _ in prefetched(sources[where]) if where in sources else range(reader.steps):
-            for _ in range(3000):
+        for _ in islice(prefetched(sources[where]) if where in sources else count(), 600):
+            for _ in range(12_000):
                 x.neg_()
             times.append(time.perf_counter())
     report(ms=1000 * (times[-1] - times[100]) / (len(times) - 101))
