@@ -1,7 +1,7 @@
 """`report.html`: one file, with no script and nothing to fetch."""
 
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from clickrank.pipeline.config.metrics import LOSS, METRICS, Metric
 from clickrank.pipeline.evaluation.breakdown import Breakdown
 from clickrank.pipeline.evaluation.charts import Line, chart
 from clickrank.pipeline.evaluation.totals import BinaryTotals
-from clickrank.pipeline.job import Job
 
+if TYPE_CHECKING:
+    from clickrank.pipeline.job import Job
 ROC_POINTS = 200
 COUNTS = {"rows": "Rows", "click_rate": "Rate", "mean": "Mean"}
 
@@ -47,7 +48,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_report(
-    job: Job, trained: Trained, metrics: dict[str, Any], results: dict[str, dict[str, Breakdown]]
+    job: "Job", trained: Trained, metrics: dict[str, Any], results: dict[str, dict[str, Breakdown]]
 ) -> None:
     """`results` has each label's breakdown, for each split that has rows."""
     labels = {

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -20,8 +20,10 @@ from clickrank.pipeline.evaluation.calibration import (
 from clickrank.pipeline.evaluation.cautions import cautions
 from clickrank.pipeline.evaluation.report import write_report
 from clickrank.pipeline.evaluation.totals import joint_loss, totals_for
-from clickrank.pipeline.job import Job
 from clickrank.pipeline.preprocessing.side_tables import unmatched_shares
+
+if TYPE_CHECKING:
+    from clickrank.pipeline.job import Job
 
 
 def metrics_uri(output: str) -> str:
@@ -29,7 +31,7 @@ def metrics_uri(output: str) -> str:
 
 
 def summarize(
-    job: Job, best: Checkpoint, files: dict[str, list[str]], scoring_seconds: float
+    job: "Job", best: Checkpoint, files: dict[str, list[str]], scoring_seconds: float
 ) -> dict[str, Any]:
     """Stores the calibration, metrics and report. `files` names each split's score files."""
     config, train, links = job.config, job.splits.train, best.trained.layout.links
@@ -110,7 +112,7 @@ def summarize(
 
 
 def _calibrations(
-    job: Job, raw: scores.ScoreIndex, tables: Iterator[pa.Table]
+    job: "Job", raw: scores.ScoreIndex, tables: Iterator[pa.Table]
 ) -> dict[str, Calibration]:
     """A daily model gets only a level. A slope would have to be fitted on the rows that its gate
     judges, and would there make a model of spoilt labels look as good as the live one."""
