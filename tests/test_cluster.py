@@ -140,13 +140,16 @@ def test_a_ray_job_outlives_every_fault_and_ends_with_the_unbroken_weights(confi
         trains_on()
         assert "The ranks have saved" in cluster.said and second.wait(PATIENCE) is not None
 
-        # A link is cut for a minute. Ray gives the node up, and it is started again.
+        # A link is cut for a minute. That is about when Ray gives a node up, so it may have to be
+        # started again, as Kubernetes would.
         hosts[0].set_link(False)
         time.sleep(60)
+        step = saved_step(config)
         hosts[0].set_link(True)
-        first.wait(PATIENCE)
-        cluster.add(hosts[0])
-        trains_on()
+        until(lambda: first.poll() is not None or saved_step(config) > step + 30, job)
+        if first.poll() is not None:
+            cluster.add(hosts[0])
+            trains_on()
 
         cluster.job("stop", "stopped")
         job.wait(PATIENCE)
