@@ -15,6 +15,7 @@ from clickrank.pipeline.evaluation.totals import BinaryTotals
 
 if TYPE_CHECKING:
     from clickrank.pipeline.job import Job
+
 ROC_POINTS = 200
 COUNTS = {"rows": "Rows", "click_rate": "Rate", "mean": "Mean"}
 

@@ -138,20 +138,12 @@ def blocks_of(folder: str, segments: Sequence[Segment]) -> list[Block]:
         for part in segment.parts:
             uri = storage.join(folder, part.name)
             counted = part.counted and storage.join(folder, part.counted)
-            for group, start in enumerate(range(0, part.rows, part.block_rows)):
+            starts = range(0, part.rows, part.block_rows)
+            for group, start in enumerate(starts):
                 rows = min(part.block_rows, part.rows - start)
                 drawn = (len(blocks) - first) % segment.rule.stride == 0
                 blocks.append(
-                    Block(
-                        uri,
-                        group,
-                        key + start,
-                        rows,
-                        segment.rule,
-                        drawn,
-                        -(-part.rows // part.block_rows),
-                        counted,
-                    )
+                    Block(uri, group, key + start, rows, segment.rule, drawn, len(starts), counted)
                 )
             key += part.rows
     return blocks
