@@ -11,6 +11,7 @@ PEERS = {
     "deepctr": [[TORCH, "deepctr-torch==0.3.0", "pandas", "requests"]],
     "rechub": [[TORCH, "torch-rechub==0.9.0"]],
     "fuxictr": [[TORCH, "fuxictr==2.3.10", "polars<2", "pandas<3"]],
+    "tabular": [["lightgbm==4.*", "catboost==1.2.*", "scikit-learn", "pandas", "pyarrow"]],
     "vw": [["vowpalwabbit==9.11.*"]],
     "xlearn": [
         ["setuptools", "wheel", "numpy<2", "scipy"],

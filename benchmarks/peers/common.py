@@ -2,6 +2,8 @@
 
 import json
 import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 NUMBERS = [f"I{i}" for i in range(1, 14)]
 IDS = [f"C{i}" for i in range(1, 27)]
@@ -10,6 +12,49 @@ BATCH, DIM, FFM_DIM, MLP, CROSS_LAYERS, MIN_COUNT = 4096, 16, 4, [400, 400, 400]
 RANK, EXPERTS = 32, 4
 UNTIMED_STEPS, WINDOW_STEPS = 5, 20
 STEPS_BETWEEN_VALIDATIONS = 50
+
+
+@dataclass
+class Log:
+    """A real log's three CSV files, and the role of each column. The label is named `label`."""
+
+    FILE = "log.json"
+
+    folder: str
+    ids: list
+    numbers: list = field(default_factory=list)
+    lists: dict = field(default_factory=dict)
+    """Each list's separator."""
+    request: str | None = None
+    """If set, the log is judged by the mean AUC within each value of this column."""
+
+    def path(self, split):
+        return f"{self.folder}/{split}.csv"
+
+    def save(self):
+        Path(self.folder, self.FILE).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, folder):
+        return cls(**json.loads(Path(folder, cls.FILE).read_text()))
+
+    def read(self, split):
+        """With pandas, as the peers' own tutorials do. A missing id is the empty text."""
+        import pandas as pd
+
+        text = [*self.ids, *self.lists]
+        types = dict.fromkeys(text, str) | dict.fromkeys(self.numbers, "float32")
+        rows = pd.read_csv(self.path(split), dtype=types, keep_default_na=False, na_values=[""])
+        rows[text] = rows[text].fillna("")
+        return rows
+
+    def auc(self, rows, scores):
+        """By the rank sum, for all rows or within each request."""
+        rows = rows[["label"]].assign(score=scores, group=rows[self.request] if self.request else 0)
+        rows["rank"] = rows.groupby("group")["score"].rank() * rows["label"]
+        groups = rows.groupby("group")
+        clicks, others = (sums := groups["label"].sum()), groups.size() - sums
+        return float(((groups["rank"].sum() - clicks * (clicks + 1) / 2) / (clicks * others)).mean())
 
 
 class Done(Exception):
