@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import numpy as np
 import polars as pl
 import yaml
 
+from benchmarks import synthetic
 from benchmarks.environments import ROOT
 from benchmarks.peers.common import BATCH, COLUMNS, CROSS_LAYERS, IDS, MIN_COUNT, MLP, NUMBERS
 
@@ -31,8 +30,7 @@ def log(rows=ROWS, held_out=False):
             with open(source, "rb") as lines, partial.open("wb") as file:
                 file.writelines(islice(lines, first, first + rows))
         else:
-            generator = [sys.executable, SHARED / "tools/make_logs.py", partial]
-            subprocess.run([*generator, f"--rows={rows}", f"--seed={int(held_out)}"], check=True)
+            synthetic.write(partial, rows, seed=int(held_out))
         partial.rename(path)
     return path
 

@@ -14,7 +14,8 @@ from clickrank.pipeline import jit
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.loading.pairs import pair_row
 from clickrank.pipeline.loading.reader import Reader
-from clickrank.pipeline.preprocessing import counts, id_map, scaling
+from clickrank.pipeline.preprocessing import counts, id_map
+from clickrank.pipeline.preprocessing.buckets import quantile_edges
 from clickrank.pipeline.preprocessing.id_search import own_rows
 from clickrank.pipeline.training.builder import build_layout
 from tests.support.data import collator_of, job_of
@@ -284,6 +285,6 @@ def test_no_list_is_cut_by_default_and_max_length_keeps_either_end(tmp_path):
 def test_a_common_value_takes_one_bucket_and_leaves_the_rest_to_the_others(buckets, zeros, seed):
     draw = np.random.default_rng(seed)
     values = np.where(draw.random(20_000) < zeros, 0, draw.lognormal(size=20_000))
-    edges = scaling.quantile_edges(values, buckets)
+    edges = quantile_edges(values, buckets)
     sizes = np.bincount(np.searchsorted(edges, values, "right"))
     assert len(sizes) == buckets and np.ptp(sizes[1:]) <= 2

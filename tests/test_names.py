@@ -89,7 +89,7 @@ def test_a_head_gets_each_ids_own_vector_by_name_and_in_order(attending, histori
     frame = make_log(len(items)).with_columns(
         item=pl.Series(items), history=pl.Series(["|".join(map(str, ids)) for ids in histories])
     )
-    (batch,) = scorer._pooler.batches(scorer.encoder.encode(frame)[0], None)
+    (batch,) = scorer._pooler.batches(scorer._stacking.of(scorer.encoder.encode(frame)[0]), None)
     lengths = {"history": torch.from_numpy(batch["lengths/history"])}
     unpack = build_network(config.model, scorer.bundle.layout).unpack
     inputs, _ = unpack(torch.from_numpy(batch["pooled"]), {}, lengths, None, None)

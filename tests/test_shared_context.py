@@ -150,7 +150,7 @@ def as_in_training(model, rows):
 def test_rank_scores_and_counts_what_training_would(name, model_of, context, candidates, tiny):
     model, rows = model_of(name), [context | candidate for candidate in candidates]
     table, pooled = as_in_training(model, rows)
-    (batch,) = model._pooler.batches(table, plain := Tally(model.bundle.fitted))
+    (batch,) = model._pooler.batches(model._stacking.of(table), plain := Tally(model.bundle.fitted))
     np.testing.assert_allclose(batch["pooled"], pooled, atol=1e-5)
     expected, tally = model.predictions(table)["clicked"], Tally(model.bundle.fitted)
     with (

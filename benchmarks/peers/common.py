@@ -54,7 +54,9 @@ class Log:
         rows["rank"] = rows.groupby("group")["score"].rank() * rows["label"]
         groups = rows.groupby("group")
         clicks, others = (sums := groups["label"].sum()), groups.size() - sums
-        return float(((groups["rank"].sum() - clicks * (clicks + 1) / 2) / (clicks * others)).mean())
+        return float(
+            ((groups["rank"].sum() - clicks * (clicks + 1) / 2) / (clicks * others)).mean()
+        )
 
 
 class Done(Exception):

@@ -16,7 +16,8 @@ from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.evaluation.calibration import fit_level
 from clickrank.pipeline.evaluation.metrics import ScoreHistogram
 from clickrank.pipeline.evaluation.totals import ScoredRows, totals_for
-from clickrank.pipeline.preprocessing.fields import Fields, bucket_codes
+from clickrank.pipeline.preprocessing.buckets import bucket_codes
+from clickrank.pipeline.preprocessing.fields import Fields
 from clickrank.pipeline.preprocessing.profile import missing_share
 from clickrank.pipeline.preprocessing.split import Split, read_blocks
 from clickrank.pipeline.preprocessing.targets import LabelTotals, Targets

@@ -1,6 +1,6 @@
 """The encoder, which turns raw rows into hashed ids and numbers for both training and scoring."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -130,6 +130,13 @@ class Encoder(BaseModel):
 
     def with_expansion(self, **changes: Any) -> Self:
         return self.model_copy(update={"expansion": self.expansion.model_copy(update=changes)})
+
+    def only(self, columns: Collection[Column]) -> Self:
+        """Returns an encoder for some of this one's columns, which reads no more than they need."""
+        kept = {
+            key: [c for c in getattr(self, key) if c in columns] for key in ("columns", "extras")
+        }
+        return self.model_copy(update=kept | {"counted": []})
 
     def for_scoring(self, features: FeatureSettings) -> Self:
         """Returns an encoder that needs only what the features need, and keeps every row."""

@@ -1,7 +1,6 @@
 """Makes the rows that are encoded from the rows that were logged: it explodes, and then joins."""
 
 from collections.abc import Collection, Iterable, Iterator
-from datetime import UTC, datetime
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -179,5 +178,5 @@ def dated(frame: pl.DataFrame, time: str, context: ParseContext) -> pl.DataFrame
     """Gives the present time to rows that have none, so that its hour is a feature too."""
     if not shared.is_null(frame[time], context).any():
         return frame
-    now = mixed.from_values(time, [datetime.now(UTC)]).new_from_index(0, len(frame))
+    now = mixed.from_values(time, [np.datetime64(times.now(), "us")]).new_from_index(0, len(frame))
     return frame.with_columns(shared.coalesce(frame[time], now, context))

@@ -3,8 +3,11 @@
 Hashing the text gives an id the same hash whether it comes as an integer, a float or a string.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, reduce
+from types import NoneType
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,6 +19,10 @@ from clickrank.pipeline.encoding.hashing import combine
 
 BOOLEANS = [("true", "True", "TRUE"), ("false", "False", "FALSE")]
 """The spellings of each boolean. The first is canonical, and is how a typed boolean is spelled."""
+FEW_CELLS = 500
+PLAIN_TYPES = {str, int, bool, NoneType}
+UNTIDY = re.compile(rb"\0(?: |(?<= \0)|-?[0-9]+\.0+\0)")
+"""Finds, among texts with a NUL before and after each, any that `tidied` would change."""
 
 
 def hash_of(text: str) -> int:
@@ -79,9 +86,35 @@ def hash_text(text: pl.Series, context: ParseContext) -> np.ndarray:
 
     Synonyms are replaced after hashing, because comparing hashes is faster than comparing text.
     """
+    if len(text) <= FEW_CELLS and (few := hash_plain_values(text.to_list(), context)) is not None:
+        return few
     text = tidied(text, context.format_1_rules)
     hashes = text.to_frame("id").select(_hash()).to_series().to_numpy().view(np.int64)
     return respelt(hashes, _synonyms(context))
+
+
+def hash_plain_values(values: list[Any], context: ParseContext) -> np.ndarray | None:
+    """Gives what `hash_ids` would for Python's own text, integers, booleans and None.
+
+    It gives None if there is any other value. A call to Polars takes tens of microseconds however
+    few its cells, so this leaves Polars out, unless some text must be tidied.
+    """
+    types, texts = set(map(type, values)), values
+    # A boolean is spelled as one of its synonyms here, which `data.missing` could tell apart.
+    if not types <= PLAIN_TYPES or (bool in types and context.written.missing):
+        return None
+    try:
+        texts = list(map({None: ""}.get, texts, texts)) if NoneType in types else texts
+        texts = texts if types <= {str, NoneType} else list(map(str, texts))
+        joined = "\0".join(["", *texts, ""]).encode()
+    except ValueError:  # an integer of thousands of digits, or text that is not Unicode
+        return None
+    if (b" " in joined or b".0" in joined) and UNTIDY.search(joined):
+        spelled = [text.encode() for text in tidied(pl.Series(texts), context.format_1_rules)]
+    elif len(spelled := joined.split(b"\0")[1:-1]) != len(texts):
+        return None
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, spelled), np.uint64, len(spelled))
+    return respelt(hashes.view(np.int64), _synonyms(context))
 
 
 def respelt(hashes: np.ndarray, synonyms: Mapping[str, str]) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Parses numeric features, labels and row weights."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
+from types import NoneType
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,6 +14,7 @@ from clickrank.pipeline.encoding.notation import PLAIN, Sign
 
 LARGEST = float(np.finfo(np.float32).max)
 LARGEST_LABEL = 1e15
+PLAIN_TYPES = {int, float, bool, NoneType}
 TRUTH = {
     **dict.fromkeys(["true", "yes", "t", "y"], "1"),
     **dict.fromkeys(["false", "no", "f", "n"], "0"),
@@ -32,7 +35,21 @@ def parse_many(columns: Sequence[pl.Series], context: ParseContext) -> np.ndarra
         values = _parse_plain(stacked(columns), [column.name for column in columns], context)
     if values is None:
         values = np.concatenate([parse(column, context) for column in columns])
-    return np.clip(values, -LARGEST, LARGEST).astype(np.float32).reshape(len(columns), -1)
+    return _narrowed(values).reshape(len(columns), -1)
+
+
+def parse_plain_values(values: list[Any], context: ParseContext) -> np.ndarray | None:
+    """Gives what `parse_many` would for Python's own numbers and None, and else gives None."""
+    if not set(map(type, values)) <= PLAIN_TYPES:
+        return None
+    try:
+        return _narrowed(_without_missing(np.array(values, float), context))
+    except OverflowError:
+        return None
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    return values.clip(-LARGEST, LARGEST).astype(np.float32)
 
 
 def parse(cells: pl.Series, context: ParseContext) -> np.ndarray:
@@ -64,8 +81,12 @@ def _without_missing(values: np.ndarray, context: ParseContext) -> np.ndarray:
     """Sets the numbers listed in `data.missing`, such as -1, to NaN, however they were written."""
     if not context.written.missing:
         return values
-    listed = pl.Series(context.written.missing).cast(pl.Float64, strict=False).drop_nulls()
-    return np.where(np.isin(values, listed.to_numpy()), np.nan, values)
+    return np.where(np.isin(values, _numbers_among(*context.written.missing)), np.nan, values)
+
+
+@cache
+def _numbers_among(*texts: str) -> np.ndarray:
+    return pl.Series(texts).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
 
 
 def _parse_plain(text: pl.Series, names: list[str], context: ParseContext) -> np.ndarray | None:

@@ -56,6 +56,11 @@ class LiveState:
         digest = storage.digest([asdict(tracker) for tracker in self._tracking.trackers], meaning)
         self._prefix = f"clickrank:{digest}:".encode()
 
+    @property
+    def query_columns(self) -> list[str]:
+        """The prepared columns that `features` reads."""
+        return self._tracking.query_columns
+
     def _names(self, place: int, keys: np.ndarray) -> list[bytes]:
         prefix = self._prefix + b"%d:" % place
         return [prefix + key for key in keys.astype("<i8").view("V8").tolist()]

@@ -1,8 +1,8 @@
 """Turns prepared columns into a model's fields: bags of id hashes, and scaled numbers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,10 +21,11 @@ from clickrank.pipeline.config.features import (
 from clickrank.pipeline.config.tracked import HistorySettings
 from clickrank.pipeline.encoding import ids, times
 from clickrank.pipeline.encoding.columns import column_of, feature_columns, weights_name
-from clickrank.pipeline.encoding.hashing import GOLDEN, combine, mix
+from clickrank.pipeline.encoding.hashing import combine
 from clickrank.pipeline.encoding.numbers import LARGEST
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.jit import ONE, jit, take
+from clickrank.pipeline.jit import jit, take
+from clickrank.pipeline.preprocessing.buckets import code_hashes, padded_edges, stacked_codes
 from clickrank.pipeline.preprocessing.scaling import (
     MOST_DEVIATIONS,
     Scaling,
@@ -35,6 +36,8 @@ from clickrank.pipeline.preprocessing.scaling import (
 
 HOUR = 3_600_000_000
 THURSDAY = 3  # 1970-01-01, counting from Monday
+
+Columns: TypeAlias = pa.Table | Mapping[str, pa.ChunkedArray]
 
 
 class Bags(NamedTuple):
@@ -81,11 +84,6 @@ def is_missing(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     if values.dtype.kind == "f":
         return np.isnan(values)
     return (values == ids.MISSING) | (values == times.MISSING)
-
-
-def code_hashes(codes: np.ndarray) -> np.ndarray:
-    """Hashes the numbers of buckets, hours or weekdays. The code -1 stands for a missing value."""
-    return mix(codes.astype(np.uint64) + GOLDEN)
 
 
 class Fields(BaseModel):
@@ -138,13 +136,18 @@ class Fields(BaseModel):
     def id_columns(self) -> list[str]:
         """The subset of `columns` that `bags` needs, so that counting ids reads no others."""
         sparse = [f for f in self.features.sparse if f.name not in self.history_names]
-        columns = list(dict.fromkeys(map(column_of, [*self._bucketed, *sparse])))
+        columns = list(dict.fromkeys(map(column_of, [*self.bucketed, *sparse])))
         return [c.name for c in columns] + [weights_name(c) for c in columns if c.weighted]
 
     @cached_property
-    def _bucketed(self) -> list[DenseFeature]:
+    def bucketed(self) -> list[DenseFeature]:
+        """The numbers that become ids, whether for themselves or only for a cross."""
         factors = {name for cross in self.features.crosses for name in cross.of}
         return [f for f in self.features.dense if f.bucketed or f.name in factors]
+
+    @cached_property
+    def bucketed_columns(self) -> list[str]:
+        return [self.column_names[feature.name] for feature in self.bucketed]
 
     @cached_property
     def number_names(self) -> list[str]:
@@ -168,11 +171,21 @@ class Fields(BaseModel):
         """The name and width of each dense group. `fill_dense` must fill every one of them."""
         return {NUMBERS: len(self.number_names)}
 
+    @cached_property
+    def valued_columns(self) -> list[str]:
+        """The prepared columns that `fill_numbers` takes."""
+        return [self.column_names[feature.name] for feature, _ in self._valued]
+
     def fill_dense(self, table: pa.Table, order: np.ndarray, into: dict[str, np.ndarray]) -> None:
         """Fills each dense group's [width, row] array, taking the table's rows in `order`."""
+        self.fill_numbers(raw_numbers(table, self.valued_columns, order), into)
+        self.fill_vectors(table, order, into)
+
+    def fill_numbers(self, raw: np.ndarray, into: dict[str, np.ndarray]) -> None:
         features = [feature for feature, _ in self._valued]
-        raw = raw_numbers(table, [self.column_names[f.name] for f in features], order)
         _standardize(signed_log(raw, features), self._scales, into[NUMBERS])
+
+    def fill_vectors(self, table: Columns, order: np.ndarray, into: dict[str, np.ndarray]) -> None:
         at = len(self.number_names)
         for vector in reversed(self.vectors):
             at, column = at - len(vector.mean), table[self.column_names[vector.feature.name]]
@@ -193,26 +206,25 @@ class Fields(BaseModel):
 
     def named_bags(self, table: pa.Table, without: Collection[str] = ()) -> dict[str, Bags]:
         """Returns the bags by name, including those of numbers bucketed only for a cross."""
-        made = self.feature_bags(table, without)
+        made = self.sparse_bags(table, (f for f in self.features.sparse if f.name not in without))
+        hashes = self.bucket_hashes(raw_numbers(table, self.bucketed_columns))
+        made |= {f.name: Bags(own) for f, own in zip(self.bucketed, hashes, strict=True)}
         for cross in self.features.crosses:
             made[cross.name] = cross_bags(cross, [made[name] for name in cross.of])
         return made
 
-    def feature_bags(
-        self, table: pa.Table | Mapping[str, pa.ChunkedArray], without: Collection[str] = ()
-    ) -> dict[str, Bags]:
-        """The same without the crosses. Each feature reads its own columns, of any length."""
-        names, features = self.column_names, self.features
-        made = {
-            f.name: _sparse(f, table, names[f.name])
-            for f in features.sparse
-            if f.name not in without
-        }
-        for feature, scaling in zip(features.dense, self.scalings, strict=True):
-            if any(feature is other for other in self._bucketed):
-                codes = bucket_codes(table[names[feature.name]].to_numpy(), scaling.edges)
-                made[feature.name] = Bags(code_hashes(codes))
-        return made
+    def sparse_bags(self, table: Columns, features: Iterable[SparseFeature]) -> dict[str, Bags]:
+        """Each feature reads its own columns, so those may be of any length."""
+        return {f.name: _sparse(f, table, self.column_names[f.name]) for f in features}
+
+    def bucket_hashes(self, raw: np.ndarray) -> np.ndarray:
+        """From the numbers of `bucketed_columns` to their ids, both as [feature, row]."""
+        return code_hashes(stacked_codes(raw, self._edges))
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        edges = {f.name: s.edges for f, s in zip(self.features.dense, self.scalings, strict=True)}
+        return padded_edges([edges[feature.name] for feature in self.bucketed])
 
 
 def cross_bags(cross: Cross, factors: list[Bags]) -> Bags:
@@ -253,25 +265,7 @@ def id_fields(features: FeatureSettings) -> list[IdField]:
     return fields
 
 
-def bucket_codes(numbers: np.ndarray, bounds: list[float]) -> np.ndarray:
-    """Returns each number's bucket, which is how many edges it has reached, or -1 if missing."""
-    edges = np.full(1 << len(bounds).bit_length(), np.inf, np.float32)
-    edges[: len(bounds)] = bounds
-    _find_buckets(numbers, edges, codes := np.zeros(len(numbers), np.uint64))
-    return codes.view(np.int64) - np.isnan(numbers)
-
-
-@jit
-def _find_buckets(numbers: np.ndarray, edges: np.ndarray, codes: np.ndarray) -> None:
-    """Runs a binary search for all the numbers at once, so there is no branch to mispredict."""
-    step = np.uint64(len(edges)) >> ONE
-    while step:
-        for index in range(len(numbers)):
-            codes[index] += step * np.uint64(edges[codes[index] + step - ONE] <= numbers[index])
-        step >>= ONE
-
-
-def _sparse(feature: SparseFeature, table: pa.Table, name: str) -> Bags:
+def _sparse(feature: SparseFeature, table: Columns, name: str) -> Bags:
     column = table[name]
     if feature.part:
         hours = (moments := column.to_numpy()) // HOUR

@@ -1,8 +1,10 @@
 """Looks up id hashes in the id map to find their rows in an embedding table."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from clickrank.pipeline.jit import ONE, jit
+from clickrank.pipeline.jit import ONE, jit, jit_callable
 from clickrank.pipeline.preprocessing.id_map import LOW_BITS, TableMap, home_of, shared_row_of
 
 KEYS_IN_CACHE = 2048
@@ -10,16 +12,31 @@ KEYS_IN_CACHE = 2048
 TWO, HALF = np.uint64(2), np.uint64(32)
 
 
+class Searcher:
+    """Looks up ids in several tables with one call, since a call costs more than a few searches."""
+
+    def __init__(self, tables: Sequence[TableMap], slots: np.ndarray) -> None:
+        terms = [(table.first_slot, table.homes, table.shared_rows) for table in tables]
+        self._terms = np.array(terms, np.uint64).reshape(-1, 3)
+        self._shared_counts = np.array([table.shared_count for table in tables], np.float32)
+        self._words = slots.view(np.uint64)
+
+    def __call__(self, hashes: np.ndarray, rows: np.ndarray, rarities: np.ndarray) -> None:
+        """Writes each hash's table row into `rows`, and the row's rarity into `rarities`.
+
+        All three are [table, id]. A row's rarity is one over the number of times that training
+        looks it up in an epoch.
+        """
+        described = self._words, self._terms, self._shared_counts
+        held = np.empty(KEYS_IN_CACHE, np.uint64)
+        _search_each(hashes, *described, held, rows, rarities, rarities.view(np.int32))
+
+
 def search(
     hashes: np.ndarray, table: TableMap, slots: np.ndarray, rows: np.ndarray, rarities: np.ndarray
 ) -> None:
-    """Writes each hash's table row into `rows`, and the row's rarity into `rarities`.
-
-    A row's rarity is one over the number of times that training looks it up in an epoch.
-    """
-    terms = np.uint64(table.homes), np.uint64(table.shared_rows), np.float32(table.shared_count)
-    words, held = slots[table.first_slot :].view(np.uint64), np.empty(KEYS_IN_CACHE, np.uint64)
-    _search(hashes, words, *terms, held, rows, rarities, rarities.view(np.int32))
+    """The same for one table."""
+    Searcher([table], slots)(hashes[None], rows[None], rarities[None])
 
 
 def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarray:
@@ -30,6 +47,23 @@ def own_rows(hashes: np.ndarray, table: TableMap, slots: np.ndarray) -> np.ndarr
 
 
 @jit
+def _search_each(
+    hashes: np.ndarray,
+    words: np.ndarray,
+    terms: np.ndarray,
+    shared_counts: np.ndarray,
+    held: np.ndarray,
+    rows: np.ndarray,
+    rarities: np.ndarray,
+    bits: np.ndarray,
+) -> None:
+    for at in range(len(hashes)):
+        own, homes, shared = words[TWO * terms[at, 0] :], terms[at, 1], terms[at, 2]
+        count = shared_counts[at]
+        _search(hashes[at], own, homes, shared, count, held, rows[at], rarities[at], bits[at])
+
+
+@jit_callable
 def _search(
     hashes: np.ndarray,
     words: np.ndarray,

@@ -10,8 +10,7 @@ from clickrank.models.links import Link
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.labels import Label
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing.fields import bucket_codes
-from clickrank.pipeline.preprocessing.scaling import quantile_edges
+from clickrank.pipeline.preprocessing.buckets import bucket_codes, quantile_edges
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.targets import LabelTotals
 

@@ -13,6 +13,7 @@ from clickrank.pipeline.encoding import vectors
 from clickrank.pipeline.encoding.columns import column_of
 from clickrank.pipeline.encoding.numbers import LARGEST
 from clickrank.pipeline.jit import jit, take
+from clickrank.pipeline.preprocessing.buckets import quantile_edges
 from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks
 
 QUANTILE_SAMPLE_ROWS = 200_000
@@ -149,20 +150,3 @@ def _measure(
         deviations = values - mean[:, None]
         moments.append((count, mean, np.einsum("ij,ij->i", deviations * weights, deviations)))
     return np.array(moments), np.concatenate(sample, axis=1)
-
-
-def quantile_edges(sample: np.ndarray, buckets: int) -> list[float]:
-    """Cuts the values into buckets of about equal size.
-
-    A value that is commoner than a bucket's share counts as just that share. Otherwise the zeros
-    of a number such as a capital gain would use up nearly all the buckets.
-    """
-    values, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
-    if len(values) <= buckets:
-        return values[1:].tolist()
-    commonest = np.sort(counts)[::-1][:buckets]
-    shares = (counts.sum() - np.cumsum(commonest) + commonest) / np.arange(buckets, 0, -1)
-    reached = np.cumsum(np.minimum(counts, shares.min()))
-    # Each edge is the next value above a quantile, so that a common value ends its bucket.
-    last = np.searchsorted(reached, np.arange(1, buckets) * (reached[-1] / buckets) - 1e-6)
-    return np.unique(values[(last + 1).clip(max=len(values) - 1)]).tolist()

@@ -13,7 +13,8 @@ from clickrank.models.catalogue import spec_of
 from clickrank.pipeline.encoding import ids, lists
 from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.loading.pairs import pair_row
-from clickrank.pipeline.preprocessing.fields import Bags, code_hashes, crossed, pairing
+from clickrank.pipeline.preprocessing.buckets import code_hashes
+from clickrank.pipeline.preprocessing.fields import Bags, crossed, pairing
 from clickrank.pipeline.serving.importance import LabelledSample
 
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]

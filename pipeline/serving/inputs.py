@@ -1,6 +1,6 @@
 """Turns a caller's rows (dicts, or a pandas, Polars or Arrow table) into a frame to encode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ def with_context(
     """
     sent, columns, common = keys_of(candidates), [], []
     for name in wanted.names:
-        in_context, in_candidates = has(context, name), _may_have(sent, name)
+        in_context, in_candidates = has(context, name), may_have(sent, name)
         if in_context and in_candidates:
             owned = np.array([has(candidate, name) for candidate in candidates])
             own = [candidates[row] for row in np.flatnonzero(owned).tolist()]
@@ -100,7 +100,7 @@ def with_context(
     return pl.DataFrame(columns or None, height=len(candidates))
 
 
-def _may_have(keys: set[str], name: str) -> bool:
+def may_have(keys: Collection[str], name: str) -> bool:
     return name in keys or name.partition(".")[0] in keys
 
 
@@ -115,7 +115,7 @@ def _cells(rows: Sequence[Mapping[str, Any]], name: str) -> pl.Series:
 def _from_dicts(rows: Sequence[Any], wanted: Wanted) -> pl.DataFrame:
     """Leaves out the optional columns that no row has."""
     sent = keys_of(rows) if wanted.optional else set()
-    names = [name for name in wanted.names if name not in wanted.optional or _may_have(sent, name)]
+    names = [name for name in wanted.names if name not in wanted.optional or may_have(sent, name)]
     return pl.DataFrame([_cells(rows, name) for name in names] or None, height=len(rows))
 
 

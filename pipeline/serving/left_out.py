@@ -93,6 +93,11 @@ class KeyCheck:
                 if absent and (reason := self._reason(absent, unknown, context is not None)):
                     raise BadRow(index, reason)
 
+    @property
+    def reads_nested(self) -> bool:
+        """If not, rows that have the same keys pass or fail alike, so one stands for all."""
+        return bool(self._dotted)
+
     def _reason(self, absent: set[str], strays: list[str], is_candidate: bool) -> str | None:
         expansion = self._encoder.expansion
         listed = {n for n, found in expansion.explode.items() if found.column not in absent}

@@ -12,7 +12,8 @@ from clickrank.pipeline.encoding import shared
 from clickrank.pipeline.features.records import spans
 from clickrank.pipeline.preprocessing.fields import Bags, cross_bags
 from clickrank.pipeline.preprocessing.fitted import Fitted
-from clickrank.pipeline.preprocessing.id_search import search
+from clickrank.pipeline.preprocessing.id_search import Searcher, search
+from clickrank.pipeline.serving.stacked import StackedRows, Stacking
 
 IDS_AT_ONCE = 1 << 18
 """Crosses and pairs multiply a row's ids, so only about this many are formed at a time."""
@@ -27,6 +28,35 @@ class LookedUp(NamedTuple):
     """How many rows have each bag, if that is not 1 for all."""
 
 
+class IdFinder:
+    """What a model needs in order to find the table rows of any rows' ids.
+
+    A *single* field has exactly one id in each row, with no weight: a plain id or a bucketed
+    number. Most fields are single, and they are all looked up together, as one matrix.
+    """
+
+    def __init__(self, fitted: Fitted, slots: np.ndarray, stacking: Stacking) -> None:
+        self.fitted, self.slots, fields = fitted, slots, fitted.fields
+        columns, stacked = fields.column_names, stacking.ids
+        self.sources = {
+            f.name: stacked[columns[f.name]]
+            for f in fields.features.sparse
+            if columns[f.name] in stacked
+        }
+        """For each feature with one id a row, its place among the stacked ids and then buckets."""
+        self.unstacked = [f for f in fields.features.sparse if f.name not in self.sources]
+        self.sources |= {f.name: len(stacked) + at for at, f in enumerate(fields.bucketed)}
+        self.bucketed = stacking.places_of_numbers(fields.bucketed_columns)
+        self.singles = np.flatnonzero([field.name in self.sources for field in fields.ids])
+        self.others = [at for at, field in enumerate(fields.ids) if field.name not in self.sources]
+        singles = [fields.ids[at] for at in self.singles]
+        self.single_sources = np.array([self.sources[field.name] for field in singles], int)
+        tables = [fitted.tables[field.table] for field in singles]
+        self.shared_rows = np.array([table.shared_rows for table in tables], np.int32)
+        self.search = Searcher(tables, slots)
+        self.crosses = {cross.name: cross for cross in fields.features.crosses}
+
+
 class RowBags:
     """The bags of each field for some encoded rows, in which rows may share a bag.
 
@@ -34,15 +64,36 @@ class RowBags:
     once, and the cross of a list is formed only for distinct rows, and a few rows at a time.
     """
 
-    def __init__(self, fitted: Fitted, slots: np.ndarray, table: pa.Table) -> None:
-        self._fitted, self._slots, self.rows = fitted, slots, len(table)
-        fields = fitted.fields
-        self.columns = {name: shared.entries(table[name]) for name in fields.columns}
-        """Each prepared column's entries and, if rows share them, the place of each row's."""
+    def __init__(self, finder: IdFinder, rows: StackedRows) -> None:
+        self.finder, self.stacked, self.rows = finder, rows, len(rows)
+        self._fitted, self._slots, self._crosses = finder.fitted, finder.slots, finder.crosses
+        self._hashes = rows.ids.view(np.uint64)
+        if len(finder.bucketed):
+            buckets = finder.fitted.fields.bucket_hashes(rows.numbers.take(finder.bucketed, 0))
+            self._hashes = np.concatenate([self._hashes, buckets])
+        self.single_hashes = self._hashes.take(finder.single_sources, 0)
+        self.single_ids = np.empty(self.single_hashes.shape, np.int32)
+        """[single field, row]: the table rows."""
+        rarities = np.empty(self.single_ids.shape, np.float32)
+        finder.search(self.single_hashes, self.single_ids, rarities)
+
+    @cached_property
+    def columns(self) -> dict[str, tuple[pa.Array, np.ndarray | None]]:
+        """Each unstacked column's entries and, if rows share them, the place of each row's."""
+        others, names = self.stacked.others, self._fitted.fields.columns
+        return {name: shared.entries(others[name]) for name in names if name in others}
+
+    @cached_property
+    def _bags(self) -> dict[str, Bags]:
         distinct = {name: pa.chunked_array([found]) for name, (found, _) in self.columns.items()}
-        self._bags = fields.feature_bags(distinct)
-        self._places = {name: self.columns[fields.column_names[name]][1] for name in self._bags}
-        self._crosses = {cross.name: cross for cross in fields.features.crosses}
+        singles = {name: Bags(self._hashes[at]) for name, at in self.finder.sources.items()}
+        return singles | self._fitted.fields.sparse_bags(distinct, self.finder.unstacked)
+
+    @cached_property
+    def _places(self) -> dict[str, np.ndarray | None]:
+        names = self._fitted.fields.column_names
+        places = {f.name: self.columns[names[f.name]][1] for f in self.finder.unstacked}
+        return dict.fromkeys(self.finder.sources) | places
 
     @cached_property
     def _starts(self) -> dict[str, np.ndarray]:
@@ -62,8 +113,7 @@ class RowBags:
 
     def is_constant(self, name: str) -> bool:
         """Whether all the rows are known to have one bag, as they do for a request's context."""
-        places = (self._places[factor] for factor in self._factors(name))
-        return all(found is not None and (found == found[0]).all() for found in places)
+        return all((key == key[0]).all() for key in map(self._key, self._factors(name)))
 
     def take(self, name: str, rows: np.ndarray, most: int | None = None) -> Bags:
         """A field's bags for some rows. Past the first `most`, a list's ids may be left out."""

@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from clickrank.models.layout import Layout, Pairs
 from clickrank.pipeline.encoding.shared import runs
@@ -15,8 +14,9 @@ from clickrank.pipeline.loading.collator import NO_WEIGHTS
 from clickrank.pipeline.loading.pairs import Pairer
 from clickrank.pipeline.preprocessing.fitted import Fitted
 from clickrank.pipeline.serving.bundle import onnx_inputs
-from clickrank.pipeline.serving.lookups import IDS_AT_ONCE, LookedUp, RowBags
+from clickrank.pipeline.serving.lookups import IDS_AT_ONCE, IdFinder, LookedUp, RowBags
 from clickrank.pipeline.serving.skew import Tally
+from clickrank.pipeline.serving.stacked import StackedRows, Stacking, unshared
 from clickrank.pipeline.serving.tables import BundleTables, add_rows
 
 POOLED_BYTES_AT_ONCE = 2 << 20
@@ -48,26 +48,37 @@ class Pooler:
     """
 
     def __init__(
-        self, fitted: Fitted, layout: Layout, slots: np.ndarray, tables: BundleTables
+        self,
+        fitted: Fitted,
+        layout: Layout,
+        slots: np.ndarray,
+        tables: BundleTables,
+        stacking: Stacking,
     ) -> None:
-        self._fitted, self._layout, self._slots, self._tables = fitted, layout, slots, tables
+        self._fitted, self._layout, self._tables = fitted, layout, tables
+        self._finder = IdFinder(fitted, slots, stacking)
+        self._valued = stacking.places_of_numbers(fitted.fields.valued_columns)
         self._names = [field.name for field in fitted.fields.ids]
         self._widths = [layout.tables[field.table].width for field in layout.fields]
         self._columns = [0, *accumulate(self._widths)]
+        singles = self._finder.singles.tolist()
+        self._copy_singles = tables.copier(
+            [layout.fields[at].table for at in singles], [self._columns[at] for at in singles]
+        )
         self._sequences = {group.sequence: group for group in layout.groups if group.sequence}
         self._singles = not any(f.multi_valued or f.weights for f in fitted.fields.features.sparse)
         dense = max(sum(layout.dense.values()), 1)
         self._batch = int(np.clip(POOLED_BYTES_AT_ONCE // (4 * max(layout.width, dense)), 64, 4096))
         self._dense_rows = max(DENSE_BYTES_AT_ONCE // (4 * dense * self._batch), 1) * self._batch
 
-    def batches(self, table: pa.Table, tally: Tally | None) -> Iterator[dict[str, np.ndarray]]:
+    def batches(self, table: StackedRows, tally: Tally | None) -> Iterator[dict[str, np.ndarray]]:
         """The network's inputs for the rows, a batch at a time. `tally` counts what they hold."""
-        bags, layout = RowBags(self._fitted, self._slots, table), self._layout
+        bags, layout = RowBags(self._finder, table), self._layout
         if tally:
             tally.add_rows(bags)
         fields, sequences = {}, {}
-        for index, name in enumerate(self._names):
-            pieces, places = bags.look_up(index)
+        for index in self._finder.others:
+            name, (pieces, places) = self._names[index], bags.look_up(index)
             pieces = tally.counting(index, pieces) if tally else pieces
             if name in self._sequences:
                 (whole,) = pieces
@@ -78,12 +89,13 @@ class Pooler:
         if layout.pairs:
             fields[len(layout.fields) - 1] = self._pairs(layout.pairs, bags)
         positions = np.zeros(len(table), np.int64)
-        if self._fitted.positions and "position" in table.schema.names:
-            positions[:] = self._fitted.positions.codes(table)
+        if self._fitted.positions and "position" in table.others:
+            positions[:] = self._fitted.positions.codes(table.others)
         starts = dict.fromkeys(fields, 0)
         for rows, dense in self._dense(table):
-            pooled = np.zeros((rows.stop - rows.start, layout.width), np.float32)
-            ones = np.ones(len(pooled), np.int64)
+            pooled = np.zeros((rows.stop - rows.start, self._columns[-1]), np.float32)
+            self._copy_singles(np.ascontiguousarray(bags.single_ids[:, rows]), pooled)
+            ones = np.ones(len(pooled) * bool(fields), np.int64)
             for index, (ids, lengths, weights, ready) in fields.items():
                 own, sizes, column = rows, ones, self._columns[index]
                 if lengths is not None:
@@ -114,21 +126,20 @@ class Pooler:
             self._tables.pool(table, ids, sizes, weights, pooled[-1])
         return _pooled(np.concatenate(pooled), np.arange(rows) if places is None else places)
 
-    def _dense(self, table: pa.Table) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
+    def _dense(self, table: StackedRows) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
         """Each batch's rows and dense groups. A shared vector is copied for a few at a time."""
-        fields = self._fitted.fields
-        vectors = {fields.column_names[vector.feature.name] for vector in fields.vectors}
+        fields, widths = self._fitted.fields, self._layout.dense.items()
+        names = [fields.column_names[vector.feature.name] for vector in fields.vectors]
         for first in range(0, len(table), self._dense_rows):
-            part = table.slice(first, self._dense_rows)
-            for name in vectors:
-                if pa.types.is_dictionary(part[name].type):
-                    copied = part[name].combine_chunks().dictionary_decode()
-                    part = part.set_column(part.schema.get_field_index(name), name, copied)
-            widths = self._layout.dense.items()
-            dense = {name: np.empty((width, len(part)), np.float32) for name, width in widths}
-            fields.fill_dense(part, np.arange(len(part)), dense)
-            for at in range(0, len(part), self._batch):
-                stop = min(at + self._batch, len(part))
+            count = min(self._dense_rows, len(table) - first)
+            dense = {name: np.empty((width, count), np.float32) for name, width in widths}
+            fields.fill_numbers(
+                table.numbers[:, first : first + count].take(self._valued, 0), dense
+            )
+            vectors = {name: unshared(table.others[name].slice(first, count)) for name in names}
+            fields.fill_vectors(vectors, np.arange(count), dense)
+            for at in range(0, count, self._batch):
+                stop = min(at + self._batch, count)
                 batch = {name: values[:, at:stop].T.copy() for name, values in dense.items()}
                 yield slice(first + at, first + stop), batch
 

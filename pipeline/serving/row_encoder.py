@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import xxhash
 
+from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.encoding.usable import is_usable
@@ -17,6 +19,8 @@ from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.features.live import NO_ID
 from clickrank.pipeline.serving.inputs import BadRow, as_dicts, as_frame, is_dicts, with_context
 from clickrank.pipeline.serving.left_out import KeyCheck, Need
+from clickrank.pipeline.serving.plain import MOST_PLANS, PlainEncoder, PlainRows
+from clickrank.pipeline.serving.stacked import StackedRows, Stacking
 from clickrank.pipeline.sources import dicts, mixed
 
 _canonical = json.JSONEncoder(
@@ -29,7 +33,7 @@ Admit = Callable[[int], None]
 
 
 class EncodedRows(NamedTuple):
-    table: pa.Table
+    table: pa.Table | StackedRows
     """A column whose cells the rows share may be an Arrow dictionary."""
     origins: np.ndarray
     """For each row, the index of the caller's row that it came from."""
@@ -42,9 +46,12 @@ class RowEncoder:
 
     `known` are further columns that a row may have, without being taken for a misspelt feature.
     A dict must give what `need` names, and a table must have every column.
+    With a `stacking`, dicts of plain values take the quicker way that `PlainEncoder` describes.
     """
 
-    def __init__(self, encoder: Encoder, known: set[str], need: Need) -> None:
+    def __init__(
+        self, encoder: Encoder, known: set[str], need: Need, stacking: Stacking | None = None
+    ) -> None:
         self._encoder, self._wanted, self._lists = encoder, encoder.wanted, encoder.expansion.lists
         self._filled = self._wanted.optional - {column.source for column in encoder.counted}
         self._read_lists = self._lists.intersection(encoder.underived)
@@ -59,17 +66,33 @@ class RowEncoder:
         self._of_rows = KeyCheck(encoder, [request, need], known)
         self._of_candidates = KeyCheck(encoder, [need], known, unread=encoder.request)
         self._of_events = KeyCheck(encoder, [outcomes, need], known)
+        self._plain = stacking and PlainEncoder(encoder, stacking)
+        self._for_rest = lru_cache(MOST_PLANS)(self._only)
+
+    def _only(self, columns: tuple[Column, ...]) -> "RowEncoder":
+        return RowEncoder(self._encoder.only(columns), set(), Need([], ""))
 
     def rows(self, rows: Any, admit: Admit | None) -> EncodedRows | None:
         """Gives None if there are no rows."""
-        frame, context = self._framed(rows, self._of_rows, admit)
+        if is_dicts(rows) and (plain := self._plain and self._plain.encode({}, rows, False)):
+            self._of_rows.check(self._to_check(rows, plain))
+            if plain.rest:
+                rest = self._for_rest(plain.rest).parse_rows(rows, admit)
+                plain.rows.put(rest.table)  # type: ignore[union-attr]
+            return EncodedRows(plain.rows, np.arange(len(rows)))
+        if is_dicts(rows):
+            self._of_rows.check(rows)
+        return self.parse_rows(rows, admit)
+
+    def _to_check(self, rows: Sequence[Any], plain: PlainRows) -> Sequence[Any]:
+        return rows[:1] if plain.alike and not self._of_rows.reads_nested else rows
+
+    def parse_rows(self, rows: Any, admit: Admit | None) -> EncodedRows | None:
+        """Encodes rows with the encoder's parsers, once their keys have been checked."""
+        frame, context = self._framed(rows, admit)
         return self._encoded(frame, context, self._listless(rows, frame))
 
-    def _framed(
-        self, rows: Any, keys: KeyCheck, admit: Admit | None
-    ) -> tuple[pl.DataFrame, ParseContext]:
-        if is_dicts(rows):
-            keys.check(rows)
+    def _framed(self, rows: Any, admit: Admit | None) -> tuple[pl.DataFrame, ParseContext]:
         frame, hints = as_frame(rows, self._wanted)
         return frame, replace(self._encoder.context(hints), blocks=[], admit=admit)
 
@@ -86,8 +109,23 @@ class RowEncoder:
         """Gives one row for each candidate. They stand for the request, and for its lists."""
         if not len(candidates):
             return None
+        plain = self._plain and self._plain.encode(context, candidates, True)
+        checked = self._to_check(candidates, plain) if plain else candidates
+        self._of_candidates.check(
+            checked, context, self._lists - {*self._encoder.expansion.explode}
+        )
+        if not plain:
+            return self.parse_candidates(context, candidates)
+        if plain.rest:
+            rest = self._for_rest(plain.rest).parse_candidates(context, candidates)
+            plain.rows.put(rest.table)  # type: ignore[union-attr]
+        return EncodedRows(plain.rows, np.arange(len(candidates)), one_request=True)
+
+    def parse_candidates(
+        self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]
+    ) -> EncodedRows | None:
+        """The same for a request's candidates."""
         encoder = self._encoder
-        self._of_candidates.check(candidates, context, self._lists - {*encoder.expansion.explode})
         lists = {
             found.column: [row.get(name) for row in candidates]
             for name, found in encoder.expansion.explode.items()
@@ -100,7 +138,9 @@ class RowEncoder:
 
     def events(self, rows: Any, admit: Admit | None) -> tuple[pa.Table, np.ndarray] | None:
         """The rows that `data.where` keeps, each with an id that its repeats will share."""
-        frame, context = self._framed(rows, self._of_events, admit)
+        if is_dicts(rows):
+            self._of_events.check(rows)
+        frame, context = self._framed(rows, admit)
         if (encoded := self._encoded(frame, context, self._listless(rows, frame))) is None:
             return None
         sent = as_dicts(rows)
@@ -110,8 +150,9 @@ class RowEncoder:
         timed = self._encoder.derivation.needed([self._encoder.expansion.time or ""])[1]
         dated = [~mixed.is_null(frame[name]) for name in timed if name in frame.columns]
         ids = np.where(np.any(dated, axis=0), ids, NO_ID)
-        usable = is_usable(encoded.table, ())
-        return encoded.table.filter(usable), ids[encoded.origins[usable]]
+        table: pa.Table = encoded.table
+        usable = is_usable(table, ())
+        return table.filter(usable), ids[encoded.origins[usable]]
 
     def _encoded(
         self, frame: pl.DataFrame, context: ParseContext, listless: np.ndarray | bool

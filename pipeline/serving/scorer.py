@@ -1,7 +1,7 @@
 """Scores raw rows with a bundle."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,11 +9,10 @@ import numpy as np
 import onnxruntime
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from clickrank.pipeline.config.load import checked_uri
 from clickrank.pipeline.container import cores
-from clickrank.pipeline.encoding import joins, shared
+from clickrank.pipeline.encoding import joins
 from clickrank.pipeline.encoding.columns import Column, column_of
 from clickrank.pipeline.encoding.derive import Derivation
 from clickrank.pipeline.encoding.expansion import Expansion
@@ -39,10 +38,10 @@ from clickrank.pipeline.serving.pooling import Pooler
 from clickrank.pipeline.serving.replay import with_counted
 from clickrank.pipeline.serving.row_encoder import Admit, EncodedRows, RowEncoder
 from clickrank.pipeline.serving.skew import Tally
+from clickrank.pipeline.serving.stacked import StackedRows, Stacking
 from clickrank.pipeline.serving.tables import BundleTables
 from clickrank.pipeline.sources import mixed
 
-ROWS_AT_ONCE, IDS_A_SLICE = 1 << 15, 1 << 20
 ERRORS_ONLY = 3
 LARGEST_WEIGHT = 1e30
 
@@ -82,14 +81,15 @@ class Scorer:
         if mapped:
             self.encoder = self.encoder.with_expansion(mapped=mapped, folder=folder)
         known = {*bundle.origin.other_columns, *self.encoder.wanted.names}
-        self._rows = RowEncoder(self.encoder, known, never_missing(bundle, self.encoder))
+        self._stacking = stacking = Stacking(bundle.fitted.fields, self.encoder)
+        self._rows = RowEncoder(self.encoder, known, never_missing(bundle, self.encoder), stacking)
         self.state = CountedState.of(bundle.state, files[STATE]) if bundle.state else None
         meaning = bundle.events.meaning if bundle.events else None
         self.live = self.state and LiveState(self.state, store or MemoryStore(), meaning)
         self.events = events = bundle.events and bundle.events.with_expansion(mapped=mapped)
         self._events = RowEncoder(events, known, never_missing(bundle, events)) if events else None
         self.tables = BundleTables(files[TABLES], bundle.layout)
-        self._pooler = Pooler(bundle.fitted, bundle.layout, self._slots, self.tables)
+        self._pooler = Pooler(bundle.fitted, bundle.layout, self._slots, self.tables, stacking)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or cores()
         options.log_severity_level = ERRORS_ONLY
@@ -133,7 +133,9 @@ class Scorer:
         if encoded is None:
             return {label: np.empty(0) for label in self.labels}
         table, origins, one_request = encoded
-        if self.live:
+        if self.live and isinstance(table, StackedRows):
+            table.put(self.live.features(table.table(self.live.query_columns), one_request))
+        elif self.live:
             table = with_counted(table, self.live.features(table, one_request))
         predictions = self.predictions(table, tally)
         if (unscored := ~np.isfinite(list(predictions.values())).all(axis=0)).any():
@@ -218,21 +220,23 @@ class Scorer:
             own >= 0, own, shared_row_of(hashes, np.uint64(described.shared_rows)).astype(np.int32)
         )
 
-    def predictions(self, table: pa.Table, tally: Tally | None = None) -> dict[str, np.ndarray]:
+    def predictions(
+        self, table: pa.Table | StackedRows, tally: Tally | None = None
+    ) -> dict[str, np.ndarray]:
         """Each label's predictions, for rows that are already encoded."""
         links, logits = self.bundle.layout.links, self.logits_by_label(table, tally=tally)
         return {name: links[name].predictions(values) for name, values in logits.items()}
 
     def logits_by_label(
-        self, table: pa.Table, as_logged: bool = False, tally: Tally | None = None
+        self, table: pa.Table | StackedRows, as_logged: bool = False, tally: Tally | None = None
     ) -> dict[str, np.ndarray]:
         """Calibrated logits, at the first position or, with `as_logged`, at the rows' own."""
-        if not as_logged and "position" in table.schema.names:
+        if not as_logged and isinstance(table, pa.Table) and "position" in table.schema.names:
             table = table.drop_columns("position")
         links, calibrations = self.bundle.layout.links, self.bundle.calibrations
         # The ONNX graph has its outputs in the order of the layout's labels.
         found = [np.empty((len(links), 0), np.float32)]
-        for rows in _slices(table):
+        for rows in self._stacking.slices(table):
             for given in self._pooler.batches(rows, tally):
                 found.append(np.array(self._head.run(None, {n: given[n] for n in self._inputs})))
         raw = np.concatenate(found, axis=1)
@@ -252,17 +256,8 @@ class Scorer:
             table = with_counted(table, rehearse(self.state).slice(0, len(table)))
         if not np.isfinite(list(self.predictions(table).values())).all():
             raise UserError("The model's scores are not finite.")
-        with suppress(UserError):
-            self._rows.rows([dict.fromkeys(encoder.wanted.names)], None)
-        with suppress(UserError):
-            self._rows.candidates(dict.fromkeys(encoder.wanted.names), [{}, {}])
-
-
-def _slices(table: pa.Table) -> Iterator[pa.Table]:
-    """Looking ids up takes several times their size, which matters where lists are long."""
-    if len(table) <= ROWS_AT_ONCE and table.get_total_buffer_size() <= 8 * IDS_A_SLICE:
-        return iter([table] if len(table) else [])
-    lists = (column for column in table.columns if pa.types.is_list(column.type))
-    sizes = np.full(len(table), max(table.num_columns, IDS_A_SLICE // ROWS_AT_ONCE))
-    sizes += sum(pc.list_value_length(column).to_numpy() for column in lists)
-    return (table[run] for run in shared.runs(sizes, IDS_A_SLICE))
+        for nulls_by_name in map(dict.fromkeys, (encoder.wanted.names, self.columns)):
+            with suppress(UserError):
+                self._rows.rows([nulls_by_name], None)
+            with suppress(UserError):
+                self._rows.candidates(nulls_by_name, [{}, {}])

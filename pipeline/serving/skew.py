@@ -66,14 +66,22 @@ class Tally:
         self._ids, self._unknown = self.counts[1 + len(fields.column_names) :].reshape(2, -1)
 
     def add_rows(self, bags: RowBags) -> None:
+        """Counts the missing values, and the ids of the single fields."""
+        rows, finder = bags.stacked, bags.finder
         self.counts[0] += bags.rows
-        for place, column in enumerate(self._fitted.fields.column_names.values()):
-            entries, places = bags.columns[column]
-            missing = is_missing(entries)
-            self._missing[place] += np.count_nonzero(missing if places is None else missing[places])
+        missing = dict(zip(rows.stacking.ids, (rows.ids == ids.MISSING).sum(1), strict=True))
+        missing.update(zip(rows.stacking.numbers, np.isnan(rows.numbers).sum(1), strict=True))
+        for name, (entries, places) in bags.columns.items():
+            own = is_missing(entries)
+            missing[name] = np.count_nonzero(own if places is None else own[places])
+        self._missing += [missing[name] for name in self._fitted.fields.column_names.values()]
+        present = bags.single_hashes != MISSING_HASH
+        unknown = present & (bags.single_ids < finder.shared_rows[:, None])
+        self._ids[finder.singles] += present.sum(1)
+        self._unknown[finder.singles] += unknown.sum(1)
 
     def counting(self, field: int, pieces: Iterator[LookedUp]) -> Iterator[LookedUp]:
-        """Passes on a field's ids, and counts them on the way."""
+        """Passes on the ids of a field that is not single, and counts them on the way."""
         shared_rows = self._fitted.tables[self._fitted.fields.ids[field].table].shared_rows
         for piece in pieces:
             present = piece.bags.hashes != MISSING_HASH

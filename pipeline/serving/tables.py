@@ -17,6 +17,8 @@ WIDENED_VALUES = 4 << 20
 """Rows in fp16 or int8 are turned into fp32 about this many values at a time."""
 DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "I8": np.dtype("i1")}
 
+Copier = Callable[[np.ndarray, np.ndarray], None]
+
 
 class _Tensor(NamedTuple):
     table: Table
@@ -87,6 +89,7 @@ class BundleTables:
             .reshape(entry["shape"])
             for name, entry in json.loads(stored[8:start].tobytes()).items()
         }
+        self._words = stored[start:][: (len(stored) - start) // 4 * 4].view(np.float32)
         self._rows = [tensors[f"{table.name}/rows"] for table in layout.tables]
         self._sides = [tensors.get(f"{table.name}/scale_and_linear") for table in layout.tables]
 
@@ -94,6 +97,25 @@ class BundleTables:
         """The rows in fp32, however they are stored. Each is a vector, then its linear weights."""
         values, side = self._rows[table][rows].astype(np.float32), self._sides[table]
         return values if side is None else np.hstack([values * side[rows, :1], side[rows, 1:]])
+
+    def copier(self, tables: list[int], columns: list[int]) -> Copier:
+        """Gives a function that copies, for some fields, each row's one table row into a matrix.
+
+        It takes the ids as [field, row], and puts each field's values from its column on.
+        """
+        stored = [self._rows[table] for table in tables]
+
+        def widen_each(ids: np.ndarray, into: np.ndarray) -> None:
+            for table, own, column in zip(tables, ids, columns, strict=True):
+                values = self.rows(table, own)
+                into[:, column : column + values.shape[1]] = values
+
+        if any(rows.dtype != np.float32 for rows in stored):
+            return widen_each
+        starts = [(rows.ctypes.data - self._words.ctypes.data) // 4 for rows in stored]
+        widths = [rows.shape[1] for rows in stored]
+        places = np.array([starts, widths, columns], np.uint64).T.copy()
+        return lambda ids, into: _copy_rows(ids, places, self._words, into)
 
     def pool(
         self,
@@ -114,6 +136,17 @@ class BundleTables:
             widened.flags.writeable = False  # like the map, so that one kernel serves both
             places = np.arange(len(widened), dtype=np.int32)
             add_rows(places, lengths[run], weights[own], widened, into[run], column)
+
+
+@jit
+def _copy_rows(ids: np.ndarray, places: np.ndarray, words: np.ndarray, pooled: np.ndarray) -> None:
+    for row in range(len(pooled)):
+        into = pooled[row]
+        for field in range(len(ids)):
+            width, column = places[field, 1], places[field, 2]
+            first = places[field, 0] + np.uint64(ids[field, row]) * width
+            for index in range(width):
+                into[column + np.uint64(index)] = words[first + np.uint64(index)]
 
 
 @jit

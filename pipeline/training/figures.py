@@ -9,8 +9,9 @@ from clickrank.pipeline.preprocessing import id_map
 from clickrank.pipeline.preprocessing.fitted import Fitted, fitted_folder, slots_uri
 from clickrank.pipeline.preprocessing.manifest import parts_of, prepared_folder
 from clickrank.pipeline.preprocessing.split import Segment, blocks_of, read_blocks
-from clickrank.pipeline.serving.lookups import RowBags
+from clickrank.pipeline.serving.lookups import IdFinder, RowBags
 from clickrank.pipeline.serving.skew import ScoreCounts, Tally, TrainingFigures
+from clickrank.pipeline.serving.stacked import Stacking
 from clickrank.pipeline.sources.chunks import spread
 
 SAMPLED_BLOCKS, SAMPLED_SCORE_FILES = 32, 4
@@ -50,9 +51,10 @@ def _features(config: Config, fitted: Fitted) -> Tally:
     segment = counted.with_counted(segment, manifest.counted) if manifest.counted else segment
     blocks = blocks_of(prepared_folder(config), [segment])
     slots = id_map.fetch_slots(slots_uri(fitted_folder(config), fitted.key), fitted.slots)
+    finder = IdFinder(fitted, slots, stacking := Stacking(fitted.fields))
     for table in read_blocks(spread(blocks, SAMPLED_BLOCKS), fitted.fields.columns):
-        tally.add_rows(bags := RowBags(fitted, slots, table))
-        for field in range(len(fitted.fields.ids)):
+        tally.add_rows(bags := RowBags(finder, stacking.of(table)))
+        for field in finder.others:
             for _ in tally.counting(field, bags.look_up(field)[0]):
                 pass
     return tally
