@@ -20,7 +20,7 @@ from clickrank.pipeline.loading import reader
 from clickrank.pipeline.loading.collator import Collator
 from clickrank.pipeline.loading.process import ReaderProcess
 from clickrank.pipeline.loading.reader import Reader, prefetched
-from clickrank.pipeline.preprocessing import part_file, prepare
+from clickrank.pipeline.preprocessing import part_file, part_writer
 from clickrank.pipeline.preprocessing.fitted import fitted_folder, slots_uri
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.preprocessing.targets import Targets
@@ -41,7 +41,7 @@ def numbered_job(folder, rows, **changes):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    with patch.object(prepare, "BLOCK_ROWS", 64):
+    with patch.object(part_writer, "BLOCK_ROWS", 64):
         return numbered_job(tmp_path_factory.mktemp("numbered"), 700)
 
 
@@ -95,7 +95,7 @@ def remote_job(s3_server, tmp_path_factory):
     for number, rows in enumerate([50, 2560, 64, 2560]):
         write_log(folder / f"{number}.csv", rows, seed=number)
     counters = {"data__time": "time", "features__counters": [{"by": "item", "half_lives": ["1h"]}]}
-    with patch.object(prepare, "BLOCK_ROWS", 64):
+    with patch.object(part_writer, "BLOCK_ROWS", 64):
         local = job_of(small(folder, folder.with_suffix(".out"), **counters))
     put(prefix := s3_server.new_prefix(), contents(local.splits.train.folder))
     return local, Split.model_validate(local.splits.train.model_dump() | {"folder": prefix})

@@ -20,6 +20,7 @@ from clickrank.pipeline.preprocessing.side_tables import check_matched, report_u
 from clickrank.pipeline.preprocessing.split import Rule, Segment, Split
 from clickrank.pipeline.preprocessing.survey import survey
 from clickrank.pipeline.preprocessing.targets import Targets
+from clickrank.pipeline.sources.packs import packs_of
 
 LEAST_OF_SHARE, MOST_HELD_OUT = 0.25, 0.5
 
@@ -50,7 +51,7 @@ def prepare_day(
 ) -> PreparedDay:
     """`before` is the latest accepted day's period. The day may lack the `optional` columns."""
     lenient = encoder.model_copy(update={"optional": sorted(optional or ())})
-    files = list(prepare_files(config, lenient, day.files, cluster).values())
+    files = list(prepare_files(config, lenient, list(packs_of(day.files)), cluster).values())
     check_found(files, day.name)
     report_unmatched(config, encoder, files, day.name)
     if not optional:

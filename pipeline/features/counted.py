@@ -25,7 +25,7 @@ from clickrank.pipeline.features.state import EARLIEST, STATE, CountedState, Sta
 from clickrank.pipeline.features.trackers import PERIOD
 from clickrank.pipeline.features.tracking import Tracking
 from clickrank.pipeline.preprocessing.manifest import Part
-from clickrank.pipeline.preprocessing.prepare import PARQUET_OPTIONS
+from clickrank.pipeline.preprocessing.part_writer import PARQUET_OPTIONS
 from clickrank.pipeline.preprocessing.side_tables import SERIAL_DATES
 from clickrank.pipeline.preprocessing.split import (
     Block,

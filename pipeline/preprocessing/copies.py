@@ -75,19 +75,30 @@ def row_hashes(columns: Iterable[pa.ChunkedArray], rows: int) -> np.ndarray:
 
 def refuse_copied_files(files: Iterable[PreparedFile]) -> None:
     """Raises if two files have the same prepared rows. Two names of one file are not copies."""
-    first_with: dict[tuple[str, ...], str] = {}
-    for file in filter(_is_distinctive, files):
-        first = first_with.setdefault(tuple(part.content for part in file.parts), file.uri)
-        if storage.identity(first) != storage.identity(file.uri):
-            raise UserError(
-                f"{file.uri} is a copy of {first}: they have the same {file.rows:,} rows. A model "
-                "would be judged on rows that it was trained on. Leave one of them out."
-            )
+    first_with: dict[object, str] = {}
+    for file in files:
+        varied = max((part.distinct_rows or 0 for part in file.parts), default=0)
+        own_parts = not file.packed_in and _is_distinctive(varied, file.clicks, file.rows)
+        for key in filter(
+            None, [file.fingerprint, own_parts and (*(p.content for p in file.parts),)]
+        ):
+            first = first_with.setdefault(key, file.uri)
+            if first != file.uri and storage.identity(first) != storage.identity(file.uri):
+                raise UserError(
+                    f"{file.uri} is a copy of {first}: they have the same {file.rows:,} rows. A "
+                    "model would be judged on rows that it was trained on. Leave one of them out."
+                )
 
 
-def _is_distinctive(file: PreparedFile) -> bool:
-    varied = any((part.distinct_rows or 0) >= FEWEST_DISTINCT_ROWS for part in file.parts)
-    return varied or min(file.clicks, file.rows - file.clicks) >= FEWEST_CLICKS
+def _is_distinctive(distinct_rows: int, clicks: int, rows: int) -> bool:
+    return distinct_rows >= FEWEST_DISTINCT_ROWS or min(clicks, rows - clicks) >= FEWEST_CLICKS
+
+
+def fingerprint(hashes: np.ndarray, labels: np.ndarray, clicks: int) -> str | None:
+    """A hash of a file's rows, from their hashes and those of their labels."""
+    if not _is_distinctive(len(set(hashes[:1000].tolist())), clicks, len(hashes)):
+        return None
+    return xxhash.xxh3_64_hexdigest(hashes.tobytes() + labels.tobytes())
 
 
 class DistinctRows(NamedTuple):

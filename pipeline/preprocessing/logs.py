@@ -4,6 +4,7 @@ A rerun or an evaluation reuses the splits of an earlier manifest where it can, 
 works after the raw logs have expired.
 """
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ from clickrank.pipeline.preprocessing.side_tables import (
     with_side_tables,
 )
 from clickrank.pipeline.sources import RawFile, find_files, list_columns, mixed
+from clickrank.pipeline.sources.packs import packs_of
 from clickrank.pipeline.sources.tables import TableFinder
 
 Logs = dict[SplitName, list[RawFile]]
@@ -75,7 +77,7 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
     files = list({file.uri: file for found in logs.values() for file in found}.values())
     if not earlier:
         config, encoder = first_encoder(config, files)
-    prepared = prepare_files(config, encoder, files, cluster) if files else {}
+    prepared = prepare_files(config, encoder, _packs(logs, earlier), cluster) if files else {}
     splits = recalled | {split: [prepared[f.uri] for f in found] for split, found in logs.items()}
     recorded = earlier.manifest.snapshots if recalled and earlier and earlier.manifest else {}
     manifest = Manifest(
@@ -91,6 +93,16 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
     _gather_rejects(folder, manifest.files)
     storage.save(storage.join(folder, MANIFEST), manifest)
     return manifest
+
+
+def _packs(logs: Logs, earlier: EarlierRun | None) -> list[list[RawFile]]:
+    """A pack lies within one split. A run that began with no packs must keep the parts it had."""
+    identities = {file.uri: storage.identity(file.uri) for own in logs.values() for file in own}
+    uses = Counter(identities[file.uri] for own in logs.values() for file in own)
+    unpacked = earlier and not (earlier.manifest and any(f.pack for f in earlier.manifest.files))
+    alone = {uri for uri, identity in identities.items() if unpacked or uses[identity] > 1}
+    packs = {pack[0].uri: pack for own in logs.values() for pack in packs_of(own, alone)}
+    return list(packs.values())
 
 
 def first_encoder(config: Config, files: list[RawFile]) -> tuple[Config, Encoder]:

@@ -65,6 +65,14 @@ class PreparedFile(BaseModel):
     rejects: str | None = None
     absent: list[str] = []
     parts: list[Part]
+    """Small files share their parts, which are then listed under the first of those files alone."""
+    pack: str | None = None
+    """A digest of the files that were prepared together. It is None in a record of a release that
+    packed none."""
+    packed_in: list[str] = []
+    """The names of the parts that hold its rows, if it shares them with other files."""
+    fingerprint: str | None = None
+    """For a small file that is varied enough, a hash of its rows, by which a copy is found."""
 
     def is_from(self, file: RawFile) -> bool:
         """Says whether this was prepared from the raw file as it is now.
@@ -76,7 +84,8 @@ class PreparedFile(BaseModel):
 
     @property
     def stored_names(self) -> list[str]:
-        return [part.name for part in self.parts] + ([self.rejects] if self.rejects else [])
+        names = self.packed_in or [part.name for part in self.parts]
+        return names + ([self.rejects] if self.rejects else [])
 
 
 class Journal(storage.Stored):

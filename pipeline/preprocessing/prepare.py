@@ -1,51 +1,37 @@
-"""Encodes raw files and writes them as Parquet parts, skipping the files that have not changed."""
+"""Prepares the raw files that have changed, and keeps a journal of all that are prepared."""
 
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import xxhash
+from typing import Any
 
 from clickrank.pipeline import progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
 from clickrank.pipeline.encoding.encoder import Encoder
-from clickrank.pipeline.encoding.usable import is_usable, usable_rows
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.manifest import (
     JOURNAL,
-    ROW_HASH,
     Journal,
-    Part,
     PreparedFile,
     load_journal,
+    parts_of,
     prepared_folder,
 )
-from clickrank.pipeline.preprocessing.scan import Encoded, Outcome, Scan, absent_from_all, work_in
+from clickrank.pipeline.preprocessing.part_writer import (
+    EXCLUDED,
+    ROWS,
+    UNMATCHED,
+    Written,
+    write_parts,
+)
+from clickrank.pipeline.preprocessing.scan import Outcome, Scan, absent_from_all, work_in
 from clickrank.pipeline.sources import RawFile
+from clickrank.pipeline.sources.packs import is_small
 
-PART_BYTES = 96 << 20
-BLOCK_ROWS = 8192
-BLOCK_BYTES = 4 << 20
 JOURNAL_EVERY_SECONDS = 30
-PARQUET_OPTIONS = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
-
-
-class Written(NamedTuple):
-    """What a task made of one piece."""
-
-    parts: list[Part]
-    labels: Counter[tuple[str, int]]
-    """How often each binary label's column held -1, 0 and 1."""
-    excluded: int
-    unmatched: Counter[int]
 
 
 def check_found(files: list[PreparedFile], place: str) -> None:
@@ -58,47 +44,61 @@ def check_found(files: list[PreparedFile], place: str) -> None:
 
 
 def prepare_files(
-    config: Config, encoder: Encoder, files: list[RawFile], cluster: Cluster
+    config: Config, encoder: Encoder, packs: Sequence[list[RawFile]], cluster: Cluster
 ) -> dict[str, PreparedFile]:
-    """Prepares the files that the journal cannot supply, and returns every file's record by URI."""
+    """Prepares the files that the journal cannot supply, and returns every file's record by URI.
+
+    The files of a pack may share their parts, so the caller must use all of their records or none.
+    """
     folder, key = prepared_folder(config), storage.digest(encoder)
     journal = load_journal(folder)
     stored = {storage.name_of(entry.uri) for entry in storage.list_files(folder, recursive=False)}
     allowed, stale = config.data.max_bad_rows, []
-    for file in files:
-        known = journal.find(key, file.uri)
+    for pack in packs:
+        known = [k for file in pack if (k := journal.find(key, file.uri)) and k.is_from(file)]
+        rejected = sum(file.rejected for file in known)
         if (
-            known
-            and known.is_from(file)
-            and all(part.name in stored for part in known.parts)
-            and known.rejected <= allowed
+            len(known) == len(pack)
+            and {file.pack for file in known} in ({None}, {_digest(pack)})
+            and all(part.name in stored for part in parts_of(known))
+            and rejected <= allowed
         ):
-            allowed -= known.rejected
+            allowed -= rejected
         else:
-            stale.append(file)
+            stale.append(pack)
     if stale:
         # A wrong bucket or credential should show before the work, not after it.
         storage.save(storage.join(folder, JOURNAL), journal)
-        scan = Scan(encoder, encoder.wanted, partial(_write_parts, folder, encoder), allowed)
+        scan = Scan(encoder, encoder.wanted, partial(write_parts, folder, encoder), allowed)
         _scan_into(journal, scan, stale, folder, cluster)
-    prepared = {file.uri: found for file in files if (found := journal.find(key, file.uri))}
+    uris = [file.uri for pack in packs for file in pack]
+    prepared = {uri: found for uri in uris if (found := journal.find(key, uri))}
+    reused = len(uris) - sum(map(len, stale))
     rows = sum(file.rows for file in prepared.values())
-    progress.say(f"Prepared {rows:,} rows; reused {len(files) - len(stale)} of {len(files)} files")
+    progress.say(f"Prepared {rows:,} rows; reused {reused} of {len(uris)} files")
     if excluded := sum(file.excluded for file in prepared.values()):
         progress.say(f"data.where left out {excluded:,} more")
     return prepared
 
 
+def _digest(pack: list[RawFile]) -> str:
+    """A table never changes a file that it has written, so the time of such a file is left out."""
+    return storage.digest([(f.uri, f.size, f.revision or f.modified_ns) for f in pack])
+
+
 def _scan_into(
-    journal: Journal, scan: Scan, files: list[RawFile], folder: str, cluster: Cluster
+    journal: Journal, scan: Scan, packs: list[list[RawFile]], folder: str, cluster: Cluster
 ) -> None:
-    cluster.expect(work_in(files))
-    saved, results = time.monotonic(), []
+    units: list[RawFile | list[RawFile]] = [pack if len(pack) > 1 else pack[0] for pack in packs]
+    cluster.expect(work_in(units))
+    saved, results, key = time.monotonic(), [], storage.digest(scan.encoder)
+    digests = (digest for pack in packs for digest in [_digest(pack)] * len(pack))
     try:
-        for file, result, outcome in scan.run(files, cluster, "Preparing"):
+        for file, result, outcome in scan.run(units, cluster, "Preparing"):
             results.append(result)
             if outcome:
-                journal.add(_record(file, results, outcome, scan.encoder, folder))
+                names = {"encoder": key, "pack": next(digests)}
+                journal.add(_record(file, results, outcome, scan.encoder, folder, names))
                 results = []
             if time.monotonic() - saved > JOURNAL_EVERY_SECONDS:
                 storage.save(storage.join(folder, JOURNAL), journal)
@@ -108,11 +108,18 @@ def _scan_into(
 
 
 def _record(
-    file: RawFile, results: list[Written], outcome: Outcome, encoder: Encoder, folder: str
+    file: RawFile,
+    results: list[Written],
+    outcome: Outcome,
+    encoder: Encoder,
+    folder: str,
+    digests: dict[str, Any],
 ) -> PreparedFile:
-    parts = [part for result in results for part in result.parts]
-    seen = sum((result.labels for result in results), Counter())
-    for column in encoder.columns:
+    parts, member = [part for result in results for part in result.parts], outcome.member
+    seen: Counter[Any] = Counter()
+    for result in results:
+        seen.update({key: numbers[member] for key, numbers in result.counts.items()})
+    for column in (column for column in encoder.columns if column.kind == "label"):
         if seen[column.name, -1] and seen[column.name, 0]:
             raise UserError(f"{file.uri}: the label {column.source!r} holds -1, 0 and 1.")
     rejects = None
@@ -130,67 +137,15 @@ def _record(
         size=file.size,
         modified_ns=file.modified_ns,
         revision=file.revision,
-        encoder=storage.digest(encoder),
-        rows=sum(part.rows for part in parts),
+        rows=seen[ROWS],
         clicks=seen["label", 1],
-        excluded=sum(result.excluded for result in results),
-        unmatched=sum((result.unmatched for result in results), Counter()),
+        excluded=seen[EXCLUDED],
+        unmatched={t.place: n for t in encoder.expansion.tables if (n := seen[UNMATCHED, t.place])},
         rejected=len(outcome.bad_rows),
         rejects=rejects,
         absent=sorted(outcome.absent or ()),
-        parts=parts,
-    )
-
-
-def _write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Written:
-    extras = {column.name for column in encoder.extras}
-    labels = [column for column in encoder.columns if column.is_label]
-    parts, held, held_bytes, excluded = [], [], 0, 0
-    seen: Counter[tuple[str, int]] = Counter()
-    unmatched: Counter[int] = Counter()
-    for _, rows, encoded, bad in chunks:
-        table = usable_rows(encoded, bad)
-        for place, mask in rows.unmatched.items():
-            unmatched[place] += int(mask[is_usable(encoded, bad)].sum())
-        excluded += len(encoded) - len(table) - len(bad)
-        for name in (column.name for column in labels if column.kind == "label"):
-            values, index = table[name].to_numpy(), table.schema.get_field_index(name)
-            seen.update({(name, value): int((values == value).sum()) for value in (-1, 0, 1)})
-            table = table.set_column(index, table.field(index), pa.array(values.clip(0)))
-        trained = table.drop_columns(list(extras))
-        hashes = row_hashes(trained.drop_columns([c.name for c in labels]).columns, len(table))
-        held.append(table.append_column(pa.field(ROW_HASH, pa.int64(), False), pa.array(hashes)))
-        held_bytes += trained.nbytes
-        if held_bytes >= PART_BYTES:
-            parts.append(_write_part(folder, pa.concat_tables(held), extras))
-            held, held_bytes = [], 0
-    if sum(map(len, held)):
-        parts.append(_write_part(folder, pa.concat_tables(held), extras))
-    return Written(parts, seen, excluded, unmatched)
-
-
-def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
-    content, size = xxhash.xxh3_128(), 0
-    for column in table.drop_columns([*extras, ROW_HASH]).columns:
-        is_list = pa.types.is_list(column.type)
-        for flat in (pa.ListArray.value_lengths, pa.ListArray.flatten) if is_list else (None,):
-            for chunk in column.chunks:
-                values = (flat(chunk) if flat else chunk).to_numpy()
-                content.update(values)
-                size += values.nbytes
-    block_rows = int(np.clip(BLOCK_BYTES * len(table) // size, 64, BLOCK_ROWS))
-    sink = pa.BufferOutputStream()
-    # Dictionaries shrink ids as much as zstd does, and are three times as fast to read.
-    varied = ("number_", "vector_", "time", "date_", ROW_HASH)
-    repetitive = [name for name in table.column_names if not name.startswith(varied)]
-    repetitive += [f"{name}.list.element" for name in repetitive]
-    pq.write_table(table, sink, block_rows, use_dictionary=repetitive, **PARQUET_OPTIONS)
-    name = f"{xxhash.xxh3_128_hexdigest(stored := sink.getvalue())}.parquet"
-    storage.write(storage.join(folder, name), [stored])
-    return Part(
-        name=name,
-        rows=len(table),
-        block_rows=block_rows,
-        content=content.hexdigest(),
-        distinct_rows=len(table[ROW_HASH][:1000].unique()),
+        parts=[] if member else parts,
+        packed_in=[part.name for part in parts if len(results[0].fingerprints) > 1],
+        fingerprint=results[0].fingerprints[member] if is_small(file) else None,
+        **digests,
     )

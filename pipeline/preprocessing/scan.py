@@ -1,6 +1,7 @@
 """Reads and encodes raw files piece by piece in tasks, and puts the results back in order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ from clickrank.pipeline.encoding.expansion import Expanded
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources import Chunk, Piece, RawFile, Wanted, read_piece
 from clickrank.pipeline.sources.chunks import PIECE_BYTES, BadLine, cut
+from clickrank.pipeline.sources.packs import BYTES_OF_OPENING, read_pack, text_bytes
 
 REJECT_TEXT_CHARS = 1000
 SMALL_FILES_A_TASK = 64
 FILE_WORK = 512 << 10  # opening a file and writing its part takes as long as this much text
-COMPRESSED_WORK = 4  # a compressed byte takes about this many times as long as a plain one
 
 
 class RejectedRow(NamedTuple):
@@ -55,6 +56,8 @@ class Outcome:
     bad_rows: list[RejectedRow] = field(default_factory=list)
     fatal: RejectedRow | None = None
     absent: set[str] | None = None
+    member: int = 0
+    """Files that were read as a pack all have the pack's result. This is the file's place in it."""
 
 
 @dataclass
@@ -78,14 +81,15 @@ class Scan:
     """Adds columns to encoded rows. It may enter further problems, by logged row."""
 
     def run(
-        self, files: list[RawFile], cluster: Cluster, title: str
+        self, files: Sequence[RawFile | list[RawFile]], cluster: Cluster, title: str
     ) -> Iterator[tuple[RawFile, Any, Outcome | None]]:
         """Yields each piece's file and result in order. A file's last piece also has its outcome.
 
-        Raises at the first bad row beyond `max_bad_rows`.
+        A list among the files is a pack. It raises at the first bad row beyond `max_bad_rows`.
         """
-        pieces = [p for file in files for p in cut(file, self.encoder.written, self.piece_bytes)]
-        task_results = cluster.map(_run_all, ((self, group) for group in _grouped(pieces)))
+        units = [unit for file in files for unit in self._units(file)]
+        pieces = [piece for unit in units for piece in unit]
+        task_results = cluster.map(_run_all, ((self, group) for group in _grouped(units)))
         outcomes = (outcome for results in task_results for outcome in results)
         whole, bad_before = Outcome(), 0
         with progress.bar(title, len(pieces)) as update:
@@ -93,7 +97,7 @@ class Scan:
                 if whole.span and (outcome.span is None or outcome.span[0] != whole.span[1]):
                     # The line break that this piece began at may have been inside a quoted cell.
                     again = piece._replace(start=whole.span[1], exact=True)
-                    outcome = cluster.get(cluster.submit(_run_all, self, [again]))[0]
+                    outcome = cluster.get(cluster.submit(_run_all, self, [[again]]))[0]
                 _append(whole, outcome)
                 self._check(piece.file, whole, self.max_bad_rows - bad_before)
                 update(done)
@@ -101,6 +105,12 @@ class Scan:
                 yield piece.file, outcome.result, whole if last else None
                 if last:
                     whole, bad_before = Outcome(), bad_before + len(whole.bad_rows)
+
+    def _units(self, file: RawFile | list[RawFile]) -> list[list[Piece]]:
+        """The pieces of a file one by one, or those of a pack all together."""
+        if isinstance(file, list):
+            return [[Piece(member, 0, member.size) for member in file]]
+        return [[piece] for piece in cut(file, self.encoder.written, self.piece_bytes)]
 
     def _check(self, file: RawFile, whole: Outcome, allowed: int) -> None:
         if len(whole.bad_rows) > allowed:
@@ -112,24 +122,25 @@ class Scan:
             raise UserError(f"{file.uri}, {whole.unit} {whole.fatal.line}: {whole.fatal.reason}.")
 
 
-def work_in(files: list[RawFile]) -> int:
+def work_in(files: Sequence[RawFile | list[RawFile]]) -> int:
     """Estimates the work that tasks could share, in bytes of plain text.
 
     A single compressed file counts as no work, because only one task can read it.
     """
-    if len(files) == 1 and files[0].compression:
+    packs = [file if isinstance(file, list) else [file] for file in files]
+    if len(packs) == 1 and packs[0][0].compression:
         return 0
-    packed = sum(file.size for file in files if file.compression or file.uri.endswith(".parquet"))
-    return sum(file.size + FILE_WORK for file in files) + packed * (COMPRESSED_WORK - 1)
+    return sum(FILE_WORK + sum(text_bytes(f) + BYTES_OF_OPENING for f in pack) for pack in packs)
 
 
-def _grouped(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    group: list[Piece] = []
-    for piece in pieces:
-        group.append(piece)
-        if len(group) == SMALL_FILES_A_TASK or sum(p.end - p.start for p in group) > 16 << 20:
+def _grouped(units: list[list[Piece]]) -> Iterator[list[list[Piece]]]:
+    group, size = [], 0
+    for unit in units:
+        group.append(unit)
+        size += sum(piece.end - piece.start for piece in unit)
+        if sum(map(len, group)) >= SMALL_FILES_A_TASK or size > 16 << 20:
             yield group
-            group = []
+            group, size = [], 0
     if group:
         yield group
 
@@ -138,7 +149,7 @@ def _append(whole: Outcome, piece: Outcome) -> None:
     whole.bad_rows += [bad._replace(line=bad.line + whole.lines) for bad in piece.bad_rows]
     whole.fatal = piece.fatal and piece.fatal._replace(line=piece.fatal.line + whole.lines)
     whole.span, whole.lines, whole.unit = piece.span, whole.lines + piece.lines, piece.unit
-    whole.absent = absent_from_all([whole.absent, piece.absent])
+    whole.absent, whole.member = absent_from_all([whole.absent, piece.absent]), piece.member
 
 
 def absent_from_all(found: Iterable[Iterable[str] | None]) -> set[str] | None:
@@ -147,11 +158,32 @@ def absent_from_all(found: Iterable[Iterable[str] | None]) -> set[str] | None:
     return set.intersection(*sets) if sets else None
 
 
-def _run_all(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
-    outcomes = [Outcome() for _ in pieces]
-    for piece, outcome in zip(pieces, outcomes, strict=True):
-        outcome.result = scan.consumer(_encoded(scan, piece, outcome))
-    return outcomes
+def _run_all(scan: Scan, units: list[list[Piece]]) -> list[Outcome]:
+    return [outcome for unit in units for outcome in _run(scan, unit)]
+
+
+def _run(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
+    """A pack with any fault is halved until the file to blame is read by itself."""
+    if len(pieces) == 1:
+        outcome = Outcome()
+        outcome.result = scan.consumer(_encoded(scan, pieces[0], outcome))
+        return [outcome]
+    if not (encoded := _encoded_pack(scan, [piece.file for piece in pieces])):
+        half = len(pieces) // 2
+        return _run(scan, pieces[:half]) + _run(scan, pieces[half:])
+    result, absent = scan.consumer(iter(encoded)), encoded[0].chunk.absent
+    return [Outcome(result, absent=absent, member=member) for member in range(len(pieces))]
+
+
+def _encoded_pack(scan: Scan, files: list[RawFile]) -> list[Encoded]:
+    """Gives nothing unless all the rows are good."""
+    with suppress(UserError, BadLine):
+        chunk = read_pack(files, scan.encoder.written, scan.wanted)
+        if chunk and not scan.encoder.lacking(chunk.unfound):
+            context = scan.encoder.context(chunk.hints)
+            pairs = list(scan.encoder.encode_logged(chunk.frame, context, scan.also))
+            return [] if context.problems else [Encoded(chunk, *pair, []) for pair in pairs]
+    return []
 
 
 def _encoded(scan: Scan, piece: Piece, outcome: Outcome) -> Iterator[Encoded]:

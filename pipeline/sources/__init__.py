@@ -2,12 +2,10 @@
 
 from collections.abc import Generator
 
-import polars as pl
-
 from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.sources import columnar, delimited, json_lines
-from clickrank.pipeline.sources.chunks import Chunk, Piece, Wanted, match_column
+from clickrank.pipeline.sources.chunks import Chunk, Partitioned, Piece, Wanted
 from clickrank.pipeline.sources.files import RawFile
 from clickrank.pipeline.sources.formats import kind_of
 from clickrank.pipeline.sources.listing import find_files
@@ -18,21 +16,11 @@ _TEXT_READERS = {"csv": delimited.read, "jsonl": json_lines.read}
 
 
 def read_piece(piece: Piece, written: FileFormat, wanted: Wanted) -> Generator[Chunk, None, None]:
-    """Gives at least one chunk. Hive partition keys stand in for columns that the file lacks."""
-    partitions = piece.file.partitions
-    keys = {name: match_column(name, list(partitions), piece.file.uri) for name in wanted.names}
-    constants = {name: partitions[key] for name, key in keys.items() if key is not None}
-    wanted = wanted._replace(optional=wanted.optional | set(constants))
+    """Gives at least one chunk."""
+    partitioned = Partitioned.of(piece.file, wanted)
     with storage.reporting("read", piece.file.uri):
         read = _TEXT_READERS.get(kind_of(piece.file, written), columnar.read)
-        for chunk in read(piece, written, wanted):
-            if filled := chunk.absent | (wanted.optional - set(chunk.frame.columns)):
-                chunk.frame = chunk.frame.with_columns(
-                    pl.lit(constants.get(name), pl.String).alias(name) for name in filled
-                )
-            chunk.unfound = (filled & wanted.optional) - set(constants)
-            chunk.absent -= wanted.optional
-            yield chunk
+        yield from map(partitioned.filled, read(piece, written, partitioned.wanted))
 
 
 def list_columns(file: RawFile, written: FileFormat, names: list[str]) -> set[str]:

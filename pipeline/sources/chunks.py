@@ -95,6 +95,34 @@ class Chunk:
     """What messages call a position in the file: "line" in text, and "row" in a columnar file."""
     unfound: set[str] = field(default_factory=set)
     """The optional columns that the file, or for JSON this chunk, lacks. They are all null."""
+    file_rows: Sequence[int] = ()
+    """If the chunk holds a pack of files, how many of its rows each file has."""
+
+
+class Partitioned(NamedTuple):
+    """The Hive partition keys in a file's path, which stand in for columns that the file lacks."""
+
+    wanted: Wanted
+    """What to ask the file's reader for."""
+    constants: dict[str, str | None]
+
+    @classmethod
+    def of(cls, file: RawFile, wanted: Wanted) -> "Partitioned":
+        partitions = file.partitions
+        keys = {name: match_column(name, list(partitions), file.uri) for name in wanted.names}
+        constants = {name: partitions[key] for name, key in keys.items() if key is not None}
+        return cls(wanted._replace(optional=wanted.optional | set(constants)), constants)
+
+    def filled(self, chunk: Chunk) -> Chunk:
+        """Gives the chunk every wanted column, whether as a key's value or as nulls."""
+        optional, constants = self.wanted.optional, self.constants
+        if filled := chunk.absent | (optional - set(chunk.frame.columns)):
+            chunk.frame = chunk.frame.with_columns(
+                pl.lit(constants.get(name), pl.String).alias(name) for name in filled
+            )
+        chunk.unfound = (filled & optional) - set(constants)
+        chunk.absent -= optional
+        return chunk
 
 
 class BadLine(Exception):

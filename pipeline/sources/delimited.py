@@ -5,7 +5,7 @@ taken apart here, and parsed again without the records that are to blame.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,23 +26,55 @@ ARROW_BLOCK_BYTES = 1 << 20
 
 
 def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
-    uri = piece.file.uri
     with open_text(piece.file, written) as text:
-        header = find_header(text, written, wanted.names, uri)
-        hint = "" if written.columns else " If it has no header, set data.columns."
-        if "\ufffd" in "".join(header.names):
-            hint = f" Also, {NOT_UTF8}."
-        try:
-            matched = match_columns(wanted, header.names, uri, hint)
-        except UserError:
-            refuse_unless_delimited(text, uri)
-            raise
-        positions = {name: header.names.index(column) for name, column in matched.items()}
-        parser = _Parser(header, written.quoted, written.escape, text, positions, wanted.label)
+        header = (parser := _parser_for(text, written, wanted, piece.file.uri)).header
         if piece.start == 0:
-            yield Chunk(empty_frame(list(matched)), (0, 0), header.lines, lambda _: (0, ""))
+            names = list(parser.positions)
+            yield Chunk(empty_frame(names), (0, 0), header.lines, lambda _: (0, ""))
         for buffer, span in text.buffers(piece, header.body, parser.ends):
             yield _Records(parser, buffer).chunk(span)
+
+
+def read_together(
+    texts: Sequence[Text], written: FileFormat, wanted: Wanted, first_uri: str
+) -> Chunk | None:
+    """Parses small files in one call, if they begin with the same bytes up to their first record.
+
+    It gives None if any record is out of the ordinary.
+    """
+    parser, bodies, rows = _parser_for(texts[0], written, wanted, first_uri), [], []
+    if len(start := texts[0].head[: parser.header.body]) < parser.header.body:
+        return None  # the first file ends within its header's line
+    for text in texts:
+        alike = text.head.startswith(start) and text.start == texts[0].start
+        if not (alike and text.is_whole and text.newline == b"\n"):
+            return None
+        body = text.head[len(start) :].rstrip(b"\r\n")
+        bodies.append(body := body and body + b"\n")
+        if not parser.has_quotes(body):
+            rows.append(body.count(b"\n"))
+        elif parser.ends(body)[1] == len(body):  # an open quote would run into the next file
+            rows.append(len(parser.scan(parser.with_delimiter(body))))
+        else:
+            return None
+    chunk = _Records(parser, buffer := b"".join(bodies)).chunk((0, len(buffer)))
+    chunk.file_rows = rows
+    lone_returns = b"\r" in buffer and buffer.count(b"\r") > buffer.count(b"\r\n")
+    return None if chunk.problems or lone_returns or len(chunk.frame) != sum(rows) else chunk
+
+
+def _parser_for(text: Text, written: FileFormat, wanted: Wanted, uri: str) -> "_Parser":
+    header = find_header(text, written, wanted.names, uri)
+    hint = "" if written.columns else " If it has no header, set data.columns."
+    if "\ufffd" in "".join(header.names):
+        hint = f" Also, {NOT_UTF8}."
+    try:
+        matched = match_columns(wanted, header.names, uri, hint)
+    except UserError:
+        refuse_unless_delimited(text, uri)
+        raise
+    positions = {name: header.names.index(column) for name, column in matched.items()}
+    return _Parser(header, written.quoted, written.escape, text, positions, wanted.label)
 
 
 class _Parser(NamedTuple):

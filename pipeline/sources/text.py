@@ -41,6 +41,11 @@ class Text:
         self.newline = b"\r" if b"\n" not in self.head and b"\r" in self.head else b"\n"
 
     @property
+    def is_whole(self) -> bool:
+        """Whether `head` holds all of the file."""
+        return len(self.head) < HEAD_BYTES
+
+    @property
     def first_line(self) -> bytes:
         return self.head[self.start :].lstrip().partition(self.newline)[0]
 

@@ -1,0 +1,142 @@
+"""Small files share prepared parts, and must give what they would give one by one."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clickrank.jobs.train import train
+from clickrank.pipeline import storage
+from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.preprocessing.manifest import REJECTS, parts_of, prepared_folder
+from clickrank.pipeline.sources import RawFile, packs
+from tests.support.data import job_of, manifest_of, prepared
+from tests.support.logs import configured, make_log, small
+
+HEADER = b"clicked,user,price"
+BODIES = [
+    b"1,a,1.5\n0,b,2\n",
+    b"0,c,\n1,d,7",
+    b"1,e,1\r\n0,f,2\r\n\r\n",
+    b'1,"g,\nh",3\n0,"i""",4\n',
+    b"",
+    b"1,j,1\n\n0,k,2\n",
+    b"1,l,1\n" + HEADER + b"\n0,m,2\n",
+    b"-1,n,1\n1,o,1\n",
+    b"1,p,cheap\n0,q,1\n",
+    b"1,r\n0,s,1\n",
+    b"1,t,1\r0,u,2\n\n1,v,1\n",
+    b'1,w"x,"open\n',
+    b'1",y,1\n',
+    b"0,\xff,1\n",
+]
+STARTS = [HEADER + b"\n", b"\xef\xbb\xbf" + HEADER + b"\n", b"Report\n" + HEADER + b"\r\n"]
+FILES = st.tuples(
+    st.sampled_from([STARTS[0]] * 9 + STARTS), st.sampled_from(BODIES[:4] * 6 + BODIES)
+).map(b"".join)
+
+
+def one_by_one():
+    return patch.object(packs, "FEWEST_FILES", 10**9)
+
+
+def all_that_is_prepared(config):
+    try:
+        rows, files = prepared(config).fill_nan(None).rows(), manifest_of(config).files
+    except UserError as error:
+        return str(error)
+    rejects = Path(prepared_folder(config), REJECTS)
+    counts = [(f.uri, f.rows, f.clicks, f.excluded, f.rejected, f.fingerprint) for f in files]
+    return rows, counts, rejects.exists() and rejects.read_text()
+
+
+@settings(max_examples=40)
+@given(st.lists(FILES, min_size=8, max_size=10), st.sampled_from([0, 100]))
+def test_a_pack_gives_the_rows_counts_and_faults_of_its_files(tmp_path_factory, files, allowed):
+    folder = tmp_path_factory.mktemp("packs")
+    (logs := folder / "logs").mkdir()
+    for number, content in enumerate(files):
+        (logs / f"{number}.csv").write_bytes(content)
+    data = {"train": str(logs), "label": "clicked", "where": "user <> 'b'", "max_bad_rows": allowed}
+    given = {"data": data, "features": {"sparse": ["user"], "dense": ["price"]}}
+    packed = all_that_is_prepared(configured(given, folder / "packed"))
+    with one_by_one():
+        assert packed == all_that_is_prepared(configured(given, folder / "apart"))
+
+
+WRITERS = {
+    "csv": lambda rows, path: rows.write_csv(path),
+    "csv.gz": lambda rows, path: path.write_bytes(gzip.compress(rows.write_csv().encode())),
+    "jsonl": lambda rows, path: rows.write_ndjson(path),
+    "parquet": lambda rows, path: rows.write_parquet(path),
+}
+
+
+def write_files(folder, ending="csv", count=20, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, rows in enumerate(make_log(40 * count, seed).iter_slices(40)):
+        WRITERS[ending](rows, folder / f"{number}.{ending}")
+    return folder
+
+
+@pytest.mark.parametrize("ending", WRITERS)
+def test_small_files_of_any_format_share_a_part(tmp_path, ending):
+    logs = write_files(tmp_path / "logs/country=de", ending).parent
+    config = small(logs, tmp_path / "packed")
+    assert len(parts_of(manifest_of(config).files)) == 1
+    with one_by_one():
+        apart = all_that_is_prepared(small(logs, tmp_path / "apart"))
+    assert all_that_is_prepared(config) == apart
+
+
+def test_a_file_that_arrives_or_expires_changes_only_its_own_pack():
+    files = [RawFile(f"/logs/{number}.csv", 20_000, 0) for number in range(5000)]
+    before, after = ({*map(tuple, packs.packs_of(own))} for own in (files[:-3], files[3:]))
+    assert len(before) > 5
+    assert len(before - after) == len(after - before) == 2
+
+
+def test_a_copy_of_a_packed_file_is_refused(tmp_path):
+    logs = write_files(tmp_path / "logs")
+    shutil.copy(logs / "3.csv", valid := tmp_path / "valid.csv")
+    with pytest.raises(UserError, match=r"valid\.csv is a copy of .*/3\.csv.* same 40 rows"):
+        job_of(small(logs, tmp_path / "out", data__valid=str(valid)))
+
+
+def test_a_pack_never_mixes_splits_and_is_redone_if_one_file_changes(tmp_path, capsys):
+    logs = write_files(tmp_path / "logs", count=30)
+    config = small(logs, tmp_path / "out", data__valid=str(logs / "2?.csv"))
+    splits = job_of(config).splits
+    assert (splits.train.rows, splits.valid.rows) == (800, 400)
+    make_log(7, seed=1).write_csv(logs / "4.csv")
+    assert job_of(config).splits.train.rows == 767
+    assert "reused 10 of 30 files" in capsys.readouterr().err
+    (logs / "0.csv").unlink()
+    assert job_of(config).splits.train.rows == 727
+
+
+def test_a_run_on_a_store_goes_on_after_some_of_a_pack_has_expired(tmp_path, s3):
+    for path in write_files(tmp_path / "logs").iterdir():
+        storage.write(f"{s3}/logs/{path.name}", [path.read_bytes()])
+    first = train(small(f"{s3}/logs", tmp_path / "out"))
+    storage.delete(f"{s3}/logs/0.csv")
+    second = train(small(f"{s3}/logs", tmp_path / "out", train__epochs=2))
+    assert second["train"]["steps"] == 2 * first["train"]["steps"]
+
+
+def test_a_run_that_began_with_no_packs_is_prepared_again_without_them(tmp_path):
+    logs, output = write_files(tmp_path / "logs"), tmp_path / "out"
+    with one_by_one():
+        first = train(small(logs, output))
+    recorded = json.loads((path := output / "_trained_on.json").read_text())
+    for file in recorded["splits"]["train"]:
+        del file["pack"], file["packed_in"], file["fingerprint"]
+    path.write_text(json.dumps(recorded))
+    shutil.rmtree(output / "prepared")
+    second = train(small(logs, output, train__epochs=2))
+    assert second["train"]["steps"] == 2 * first["train"]["steps"]
