@@ -58,6 +58,8 @@ def config(name, train=None, fresh=False, **sections):
         "model": {
             "mlp": MLP,
             "cross_layers": CROSS_LAYERS,
+            "cross_rank": 0,
+            "vector_gain": 1,
             "structure": "parallel",
             "activation": "relu",
         },

@@ -11,7 +11,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 SecondOrder = Literal["pairwise", "field_aware"]
-FIELDS_AT_FULL_RATE = 40
+IDS_AT_FULL_RATE = 40
+CLICKS_FOR_A_GAIN, VECTOR_GAIN, CROSS_RANK = 2000, 10.0, 64
+WIDEST_VECTORS = 400
+"""On a small log, many fields get shorter vectors, so that together they are about this long."""
 
 
 class LogSize(NamedTuple):
@@ -22,24 +25,30 @@ class LogSize(NamedTuple):
     """How many features have ids, which includes bucketed numbers and crosses."""
     large: bool
     """Whether there are enough rows that overfitting is no longer the main worry."""
+    ids: float
+    """How many ids a row sums on average. A list counts by its length, unless it is averaged."""
+    clicks: int
+    """How many rows have the rarer outcome."""
+    numbers: int
 
 
 def lr_defaults(log: LogSize) -> dict[str, Any]:
-    return {"train.embedding_learning_rate": 0.2}
+    """A step moves every weight in a row the same way, so the rate falls as the ids grow."""
+    return {"train.embedding_learning_rate": 0.2 * min(1, IDS_AT_FULL_RATE / log.ids)}
 
 
 def poly2_defaults(log: LogSize) -> dict[str, Any]:
-    """Every pair in a row moves its logit, so the rate falls as the fields grow."""
+    """Every pair in a row moves its logit, so the rate falls sooner than LR's."""
     pairs = log.rows * log.fields * (log.fields - 1) // 2
     return {
-        "train.embedding_learning_rate": min(0.2, 0.4 / max(log.fields, 1)),
+        "train.embedding_learning_rate": min(0.2, 0.4 / log.ids),
         "model.pair_table_rows": 2 ** min(max(pairs.bit_length(), 16), 24 if log.large else 22),
     }
 
 
 def vector_defaults(log: LogSize, dim: int, penalty: float, rate: float) -> dict[str, Any]:
-    """A step's noise adds up over all pairs of fields, so many fields need a lower rate."""
-    damping = min(1, FIELDS_AT_FULL_RATE / max(log.fields, 1)) ** 2
+    """A step's noise adds up over all pairs of ids, so many ids need a lower rate."""
+    damping = min(1, IDS_AT_FULL_RATE / log.ids) ** 2
     return {
         "train.embedding_learning_rate": max(rate * damping, 0.001),
         "model.embedding_dim": dim,
@@ -50,10 +59,23 @@ def vector_defaults(log: LogSize, dim: int, penalty: float, rate: float) -> dict
 def deep_defaults(log: LogSize) -> dict[str, Any]:
     """For a head whose MLP reads the vectors. One that reads only their products gets little
     gradient from small vectors, and this penalty can shrink them to nothing; FM's is far lower."""
-    return vector_defaults(log, dim=16, penalty=100.0, rate=0.1) | {
+    dim = next((n for n in (16, 8) if log.large or n * log.fields <= WIDEST_VECTORS), 4)
+    return vector_defaults(log, dim=dim, penalty=100.0, rate=0.1) | {
         "model.mlp": [128, 64],
         "model.batch_norm": True,
         "model.dropout": 0.0 if log.large else 0.3,
+        "train.average_weights": not log.large,
+    }
+
+
+def dcn_v2_defaults(log: LogSize) -> dict[str, Any]:
+    """With few clicks there is no gain, so that the model stays close to LR."""
+    chosen = deep_defaults(log)
+    width = log.fields * chosen["model.embedding_dim"] + log.numbers
+    return chosen | {
+        "model.cross_layers": 1,
+        "model.cross_rank": CROSS_RANK if width > 2 * CROSS_RANK else 0,
+        "model.vector_gain": VECTOR_GAIN if log.clicks >= CLICKS_FOR_A_GAIN else 1.0,
     }
 
 
@@ -109,7 +131,7 @@ MODELS = {
     ),
     "deepfm": ModelSpec("clickrank.models.deepfm:DeepFM", second_order="pairwise"),
     "dcn": ModelSpec("clickrank.models.dcn:DCN"),
-    "dcn_v2": ModelSpec("clickrank.models.dcn_v2:DCNv2"),
+    "dcn_v2": ModelSpec("clickrank.models.dcn_v2:DCNv2", dcn_v2_defaults),
 }
 
 

@@ -66,14 +66,16 @@ class DCN(Head):
     @staticmethod
     def cross_network(width: int, settings: ModelSettings) -> CrossNetwork:
         normalized = settings.structure == "stacked" and bool(settings.batch_norm and settings.mlp)
-        return VectorCross(width, settings.cross_layers, normalized)
+        return VectorCross(width, settings.cross_layers or 0, normalized)
 
     @classmethod
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:
         return Needs(linear=settings.first_order)
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
-        x0 = inputs.joined()
+        return self.logits_from(inputs.joined(), inputs)
+
+    def logits_from(self, x0: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         if self.cross_logit is None:
             return inputs.plus_linear(self.logit(self.mlp(self.cross(x0), inputs.real)))
         crossed = self.cross.logit(x0, self.cross_logit)

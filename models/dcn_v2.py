@@ -2,6 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from clickrank.models.dcn import DCN, CrossNetwork
+from clickrank.models.head import Inputs, Shape
 from clickrank.models.settings import ModelSettings
 
 DEFAULT_EXPERT_RANK = 32
@@ -47,7 +48,7 @@ class MatrixCross(CrossNetwork):
                 return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             return nn.Linear(width, width)
 
-        self.layers = nn.ModuleList(layer() for _ in range(settings.cross_layers))
+        self.layers = nn.ModuleList(layer() for _ in range(settings.cross_layers or 0))
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
@@ -62,6 +63,17 @@ class MatrixCross(CrossNetwork):
 
 class DCNv2(DCN):
     """DCN with a matrix in each cross layer (Wang et al., 2021)."""
+
+    def __init__(self, settings: ModelSettings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        gains = torch.ones(shape.joined)
+        gains[: sum(shape.dims)] = gain = settings.vector_gain or 1
+        self.gains: Tensor | None
+        self.register_buffer("gains", None if gain == 1 else gains, persistent=False)
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        x0 = inputs.joined()
+        return self.logits_from(x0 if self.gains is None else x0 * self.gains.to(x0.dtype), inputs)
 
     @staticmethod
     def cross_network(width: int, settings: ModelSettings) -> CrossNetwork:

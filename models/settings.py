@@ -70,14 +70,18 @@ class ModelSettings(Settings):
     """
     dropout: Share | None = None
     """The share of each hidden layer's outputs that training drops."""
-    cross_layers: NonNegativeInt = 2
+    cross_layers: NonNegativeInt | None = None
     """DCN and DCN-v2: depth of the cross network."""
     structure: Literal["parallel", "stacked"] = "stacked"
     """DCN and DCN-v2: the MLP on top of the cross network, or beside it."""
     first_order: bool = True
     """DCN and DCN-v2: add LR's logit."""
-    cross_rank: PositiveInt | None = None
-    """DCN-v2: the rank of each cross matrix, or of each expert. Full, by default."""
+    cross_rank: NonNegativeInt | None = None
+    """DCN-v2: the rank of each cross matrix, or of each expert. 0 is full, or 32 for experts."""
+    vector_gain: PositiveFloat | None = None
+    """DCN-v2: multiplies the ids' vectors. They start small, and their products are smaller still,
+    so without a gain the cross layers take many epochs to matter.
+    """
     experts: PositiveInt | None = None
     """DCN-v2: use a mixture of this many low-rank experts."""
     gate: Literal["softmax", "sigmoid"] = "softmax"

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 # Starting and stopping Ray takes about as long as this process needs for this much input.
 WORTH_RAY_BYTES = 1 << 30
+MOST_HELD_BYTES = 1 << 30
 WORTH_THREADS_BYTES = 32 << 20
 MOST_THREADS = 4  # more would wait for the interpreter's lock
 TASKS_AHEAD_A_CORE = 8
@@ -106,9 +107,14 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
 
-    def expect(self, input_bytes: float) -> None:
-        """Declares the size of the work to come."""
-        if os.getenv("RAY_ADDRESS") or input_bytes >= WORTH_RAY_BYTES:
+    def expect(self, input_bytes: float, held_bytes: float = 0) -> None:
+        """Declares the size of the work to come, and of the results that must be held at once.
+
+        Threads keep a few cores as busy as Ray would, and copy nothing. So on such a machine Ray is
+        needed only for results that may not fit in memory, which it can spill to disk.
+        """
+        needs_cores = input_bytes >= WORTH_RAY_BYTES and cores() > MOST_THREADS
+        if os.getenv("RAY_ADDRESS") or needs_cores or held_bytes >= MOST_HELD_BYTES:
             self.start()
         elif input_bytes >= WORTH_THREADS_BYTES and not self._threads:
             self._threads = min(cores(), MOST_THREADS)
@@ -125,6 +131,10 @@ class Cluster:
         # A private Ray's workers inherit these, and a cluster's must be told.
         own = {"runtime_env": {"env_vars": ONE_THREAD}} if address() else {"num_cpus": 1}
         self._task = self._ray.remote(**own)(call_at_home)
+
+    @property
+    def on_ray(self) -> bool:
+        return self._ray is not None
 
     def share(self, value: Any) -> Any:
         """A handle that tasks receive as `value`, sent to each node once."""

@@ -8,15 +8,20 @@ from typing import Any
 from clickrank.models.catalogue import LogSize, spec_of
 from clickrank.pipeline import devices
 from clickrank.pipeline.config import Config
+from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.load import changed, flatten
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing.fields import id_fields
+from clickrank.pipeline.preprocessing.fields import Fields, id_fields
 from clickrank.pipeline.preprocessing.split import Split
 
 LARGE_LOG_ROWS = 500_000
 ROWS_TO_TRAIN_ON = 3_000_000
 """A smaller log is repeated until about this many rows have been seen."""
 MOST_EPOCHS = 12
+EPOCHS_WITH_A_GAIN, FEWEST_STEPS = 6, 900
+"""With `model.vector_gain`, a model learns all that it can in about half the epochs."""
+MIN_COUNT = 3
+SAMPLED_ROWS = 2000
 MOST_ROWS_ON_CPUS, MOST_ROWS_A_GPU, LARGEST_BATCH = 4096, 16_384, 131_072
 """Limits on the default batch. Past the first, a CPU gets no faster."""
 FEWEST_SLICES, MOST_SLICES, FEWEST_ROWS_A_SLICE, ROWS_A_SLICE = 8, 64, 32, 2048
@@ -28,8 +33,16 @@ ROWS_BETWEEN_VALIDATIONS = 5_000_000
 MOST_TABLE_RATE_ON_A_LARGE_LOG = 0.05
 
 
-def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, Any]:
-    """A value for every key that has no fixed default. docs/training.md gives the reasons."""
+def choose(
+    config: Config,
+    train: Split,
+    gpus: int | None = None,
+    lengths: Mapping[str, float] | None = None,
+) -> dict[str, Any]:
+    """A value for every key that has no fixed default. docs/training.md gives the reasons.
+
+    `lengths` is what `list_lengths` measured. Without it, each list counts as one id.
+    """
     spec, features, given = spec_of(config.model.name), config.features, config.train
     # The model follows the impressions, and only the schedule follows the rows that hold them.
     rows, shown, clicks = train.rows, train.impressions, train.clicks
@@ -45,11 +58,17 @@ def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, A
     for place in range(len(features.counters)):
         transforms[f"features.counters.{place}.transform"] = "log" if plain else transform
     fields = len(id_fields(filled(config, transforms).features.flat))
+    ids = max(fields + sum(length - 1 for length in (lengths or {}).values()), 1)
+    width = sum(feature.size or 1 for feature in features.dense) + len(features.counted)
+    of_model = spec.defaults(LogSize(shown, fields, large, ids, rarer_class, width))
+    quick = (config.model.vector_gain or of_model.get("model.vector_gain", 1)) > 1
     batch = given.batch_size or _batch_size(rows)
     if not given.batch_size and _batch_size(rows, LARGEST_BATCH) > batch:
         gpus = devices.gpu_count(given) if gpus is None else gpus  # this takes seconds
         batch = _batch_size(rows, _within(gpus * MOST_ROWS_A_GPU, batch, LARGEST_BATCH))
     epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
+    if quick and not given.epochs:
+        epochs = min(epochs, max(EPOCHS_WITH_A_GAIN, FEWEST_STEPS // steps))
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     validate_every = -(-steps // validations)
     accumulator = round(max(3, 20_000 / rarer_class), 1)
@@ -60,18 +79,20 @@ def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, A
         # The loss is divided by a row's mean impressions, and Adagrad sums squares of it.
         accumulator = float(f"{accumulator * (rows / shown) ** 2:.2g}")
     chosen: dict[str, Any] = {
-        "features.min_count": 5 if shown < 10**8 else 10,
+        "features.min_count": MIN_COUNT if not large else 5 if shown < 10**8 else 10,
         **transforms,
         "train.batch_size": batch,
         "train.epochs": epochs,
         "train.learning_rate": 3e-3 if large else 1e-3,
         "train.initial_accumulator": accumulator,
-        "train.linear_penalty": fields / 2,
+        "train.linear_penalty": round(ids / 2, 1),
         "train.validate_every": validate_every,
         # A run of one epoch gains most as its rates decay, and cannot overfit by repetition.
         "train.patience": 3 if epochs > 1 else 0,
     }
-    chosen |= spec.defaults(LogSize(shown, fields, large))
+    chosen |= {"model.cross_layers": 2} | of_model
+    if config.model.experts:
+        chosen["model.cross_rank"] = 0
     if "model.batch_norm" in chosen:
         sliced = config.model.batch_norm is None
         chosen["model.norm_slices"] = _norm_slices(batch) if sliced else None
@@ -79,9 +100,27 @@ def choose(config: Config, train: Split, gpus: int | None = None) -> dict[str, A
         raise UserError(f"model.norm_slices: {slices} does not divide the batch of {batch} rows.")
     rate, most = chosen["train.embedding_learning_rate"], MOST_TABLE_RATE_ON_A_LARGE_LOG
     chosen["train.embedding_learning_rate"] = round(
-        min(rate, most) if rows > LARGE_LOG_ROWS else rate, 4
+        max(min(rate, most) if rows > LARGE_LOG_ROWS else rate, 0.0001), 4
     )
     return chosen
+
+
+def list_lengths(config: Config, train: Split) -> dict[str, float]:
+    """For each list and each cross of one, the mean over some rows of its ids' summed weights."""
+    features = config.features
+    if not (lists := [f for f in features.sparse if f.multi_valued or f.weights]):
+        return {}
+    fields = Fields(features=FeatureSettings(sparse=lists), scalings=[])
+    sample = train.sample(SAMPLED_ROWS, fields.columns)
+    lengths = {
+        name: float(len(bags.hashes) if bags.weights is None else abs(bags.weights).sum())
+        / len(sample)
+        for name, bags in fields.sparse_bags(sample, lists).items()
+    }
+    for cross in features.crosses:
+        product = math.prod(lengths.get(name, 1) for name in cross.of)
+        lengths[cross.name] = min(product, cross.max_length or math.inf)
+    return lengths
 
 
 def _batch_size(rows: int, most: int = MOST_ROWS_ON_CPUS) -> int:

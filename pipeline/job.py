@@ -165,7 +165,7 @@ def _splits_off(data: DataSettings) -> bool:
 def with_defaults(
     config: Config, train: Split, gpus: int | None = None
 ) -> tuple[Config, dict[str, Any]]:
-    proposed = defaults.choose(config, train, gpus)
+    proposed = defaults.choose(config, train, gpus, defaults.list_lengths(config, train))
     if taken := defaults.left_out(config, proposed):
         progress.say(f"Chose for {train.rows:,} training rows: {defaults.describe(taken)}")
     config = changed(config, taken)

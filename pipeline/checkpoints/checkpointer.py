@@ -34,12 +34,19 @@ class Checkpointer:
         self._background = ThreadPoolExecutor(1, "clickrank-save")
         self._pending: Future[None] | None = None
         self.holds: str | None = None
-        """The name of the checkpoint that was last saved or loaded."""
+        """The name of the checkpoint whose weights the model has, or had when it last trained."""
         self._nonce = self._ranks.from_first(lambda: secrets.token_hex(4))
 
-    def load(self, checkpoint: Checkpoint, stored: Checkpoints | None = None) -> None:
+    def _state(self, with_average: bool, saving: bool = False) -> State:
+        state = self._model.state(saving)
+        return state | self._model.average.beside(state) if with_average else state
+
+    def load(
+        self, checkpoint: Checkpoint, stored: Checkpoints | None = None, resuming: bool = False
+    ) -> None:
         self.wait()
-        dcp.load(self._model.state(), stored or self.stored, checkpoint, self._ranks.saving)
+        state = self._state(resuming and checkpoint.trained.progress.averaged > 0)
+        dcp.load(state, stored or self.stored, checkpoint, self._ranks.saving)
         self._model.loaded()
         self.holds = checkpoint.name
 
@@ -51,7 +58,7 @@ class Checkpointer:
             try:
                 if best and best.checkpoint and best.checkpoint != checkpoint.name:
                     self.load(self._ranks.from_first(partial(self.stored.open, best.checkpoint)))
-                self.load(checkpoint)
+                self.load(checkpoint, resuming=True)
             except storage.Damaged as error:
                 progress.say(f"Passing over the checkpoint {checkpoint.name}: {error}")
                 continue
@@ -72,7 +79,7 @@ class Checkpointer:
 
     def save(self, name: str, trained: Trained, lease: Lease, wait: bool = False) -> None:
         self.wait()
-        state, self.holds = self._model.state(saving=True), name
+        state, self.holds = self._state(trained.progress.averaged > 0, saving=True), name
         commit = partial(self._commit, name, trained.model_copy(deep=True), lease)
         if wait or not self._copy_fits(state):
             dcp.save(state, self.stored, name, commit, self._ranks.saving)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -18,6 +18,15 @@ from clickrank.pipeline.errors import UserError
 MARKER = "checkpoint.json"
 NAME = r"\d{10}-[0-9a-f]{8}"
 FILES = r"checkpoint\.json|rank\d+-\d+\.bin"
+
+
+FORMERLY_FIXED = {
+    "model.cross_layers": 2,
+    "model.cross_rank": 0,
+    "model.vector_gain": 1.0,
+    "train.average_weights": False,
+}
+"""The keys that earlier releases did not choose from the log, and what leaving them out meant."""
 
 
 class Validation(BaseModel):
@@ -50,6 +59,10 @@ class Progress(BaseModel):
     waited_seconds: float = 0
     """The part of `timed_seconds` in which the slowest rank had no batch to train on."""
     seconds: dict[str, float] = {}
+    averaged: int = 0
+    """How many samples the mean of the weights has. If any, a checkpoint holds both sets."""
+    swapped: bool = False
+    """Whether the model's weights are that mean, and the other set is the one that training has."""
 
 
 class Trained(BaseModel):
@@ -85,6 +98,16 @@ class Trained(BaseModel):
         encoder = Encoder.for_training(config).model_copy(update={"hash": FORMAT_1_HASH})
         layout = stored["layout"] | {"labels": config.data.label_names}
         return {**stored, "encoder": encoder, "layout": layout}
+
+    @model_validator(mode="after")
+    def _with_later_keys(self) -> Self:
+        """A model goes on as it was trained, whatever the defaults have come to be since."""
+        is_earlier = "model.cross_layers" not in self.chosen
+        for key, formerly in FORMERLY_FIXED.items() if is_earlier else ():
+            section, name = getattr(self.config, key.split(".")[0]), key.split(".")[1]
+            self.chosen[key] = formerly if (given := getattr(section, name)) is None else given
+            setattr(section, name, self.chosen[key])
+        return self
 
 
 class StoredShard(BaseModel):

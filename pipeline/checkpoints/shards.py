@@ -44,6 +44,11 @@ def adagrad_key(table: str) -> str:
     return f"tables/{table}/adagrad"
 
 
+def is_weight(key: str) -> bool:
+    """Whether a tensor is part of the model itself, and not of an optimizer."""
+    return key.startswith("network/") or (key.startswith("tables/") and key.endswith("/weight"))
+
+
 def shards_of(tensor: Any, table: Table, column: int, with_replicas: bool) -> list[Shard]:
     """This rank's shards of a strip that begins at `column`, without the rows of padding.
 

@@ -47,7 +47,9 @@ class DenseFeature(Feature):
     `log+bucket` gives both the value and the id. By default it is chosen from the log.
     """
     buckets: Annotated[int, Field(ge=2, le=1024)] | None = None
-    """How many quantile buckets to cut the number into. The default is 32."""
+    """How many quantile buckets to cut the number into. The default is 32, but on all but the
+    smallest logs a number with at most 256 distinct values gets a bucket for each.
+    """
     edges: Annotated[list[float], Field(min_length=1)] | None = None
     """Bucket edges to use in place of quantiles, in rising order. A number equal to an edge goes
     into the bucket above it.

@@ -60,6 +60,10 @@ class TrainSettings(Settings):
     """The share of the planned steps that pass before the learning rates begin to decay."""
     plateau_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Both learning rates are multiplied by this after each validation that is not a new best."""
+    average_weights: bool | None = None
+    """Whether validation judges, and keeps, the mean of the weights since the last validation. That
+    starts in the second epoch, and takes a copy of the weights in memory and in checkpoints.
+    """
     patience: NonNegativeInt | None = None
     """Training stops early after this many validations in a row that are not the best so far. With
     0 it never stops early.

@@ -107,7 +107,7 @@ def count(
     if {INDEX, STATE, *(part.name for part in parts)} <= set(storage.list_names(folder)):
         return counted
     started, rows = time.perf_counter(), sum(part.rows for part in parts)
-    cluster.expect(rows * len(tracking.trackers) * WORK_A_ROW)
+    cluster.expect(work := rows * len(tracking.trackers) * WORK_A_ROW, held_bytes=work)
     earlier = (
         CountedState.fetch(load_index(prepared, base), state_uri(prepared, base)) if base else None
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clickrank.pipeline import progress
-from clickrank.pipeline.cluster import Cluster
+from clickrank.pipeline.cluster import MOST_HELD_BYTES, Cluster
 from clickrank.pipeline.preprocessing.fields import Fields, is_missing
 from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks
 
@@ -44,13 +44,16 @@ class Counts:
         ids = max(cells, min(blocks * 500_000, cells * 100) * lists)
         cluster.expect(ids * BYTES_AN_ID)
         ranges = int(np.clip(-(-ids // IDS_A_RANGE), 2, MOST_RANGES))
+        tasks = [(own, ranges, split.aggregated) for split in splits for own in split.tasks()]
+        pieces = []
+        if ids * BYTES_AN_ID >= MOST_HELD_BYTES and not cluster.on_ray:
+            # Most ids repeat, and the first task shows how much room their counts will take.
+            pieces.append(_count(fields, *tasks.pop(0)))
+            distinct = sum(len(c.hashes) for own in pieces[0][:-1] for c in own.values())
+            cluster.expect(0, held_bytes=distinct * BYTES_AN_ID * (len(tasks) + 1))
         shared = cluster.share(fields)
         tables = list(dict.fromkeys(field.table for field in fields.tallied))
-        pieces = [
-            cluster.submit(_count, shared, blocks, ranges, split.aggregated, results=ranges + 1)
-            for split in splits
-            for blocks in split.tasks()
-        ]
+        pieces += [cluster.submit(_count, shared, *task, results=ranges + 1) for task in tasks]
         merged = [
             cluster.submit(
                 _merge_range, *(piece[index] for piece in pieces), results=1 + len(tables)

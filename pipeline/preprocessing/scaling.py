@@ -17,7 +17,8 @@ from clickrank.pipeline.preprocessing.buckets import quantile_edges
 from clickrank.pipeline.preprocessing.split import Block, Split, read_blocks
 
 QUANTILE_SAMPLE_ROWS = 200_000
-DEFAULT_BUCKETS = 32
+DEFAULT_BUCKETS, FEW_VALUES = 32, 256
+ROWS_A_VALUE = 100
 VECTOR_SAMPLE_VALUES, VECTOR_VARIANCE = 8_000_000, 16
 MOST_DEVIATIONS = 10.0
 """A standardized number is clipped to this many standard deviations from the mean."""
@@ -120,10 +121,17 @@ def fit_scalings(features: list[DenseFeature], train: Split, cluster: Cluster) -
             mean=0 if feature.transform == "none" else mean[i],
             std=1 if feature.transform == "none" or std[i] < 1e-30 else std[i],
             has_missing=count[i] < train.impressions,
-            edges=feature.edges or quantile_edges(sample[i], feature.buckets or DEFAULT_BUCKETS),
+            edges=feature.edges
+            or quantile_edges(sample[i], feature.buckets or _buckets_for(sample[i])),
         )
         for i, feature in enumerate(features)
     ]
+
+
+def _buckets_for(sample: np.ndarray) -> int:
+    """A number with few values, such as a price, often means something by each exact one."""
+    values = len(np.unique(sample))
+    return FEW_VALUES if values <= min(FEW_VALUES, len(sample) // ROWS_A_VALUE) else DEFAULT_BUCKETS
 
 
 def _measure(

@@ -16,6 +16,7 @@ from clickrank.pipeline.config.metrics import loss_metric
 from clickrank.pipeline.errors import Interrupted, NotFinite
 from clickrank.pipeline.evaluation.live import Scalars
 from clickrank.pipeline.preprocessing.split import Split
+from clickrank.pipeline.training.averaging import is_sampled
 from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.dataloader import DataLoader
 from clickrank.pipeline.training.model import ShardedModel
@@ -74,6 +75,7 @@ class Trainer:
             progress.say(self._outlook())
         at, reader = self._at, self._dataloader.train
         every = self._settings.validate_every or math.inf
+        self._leave_average()
         with ExitStack() as exits, progress.bar("Training", self._planned) as self._update:
             exits.callback(self._scalars.flush)
             exits.callback(self._profiler.close)
@@ -110,10 +112,32 @@ class Trainer:
             self._loss += output.loss
             self._rows += output.batch.rows
             at.step += 1
+            self._sample_weights()
             due = bool(settings.checkpoint_every and at.step % settings.checkpoint_every == 0)
             warmed_up = at.step - self._first_step == UNTIMED_STEPS
             if due or warmed_up or at.step == last or at.step % STEPS_BETWEEN_SYNCS == 0:
                 self._sync(due, may_validate=at.step == last)
+
+    def _sample_weights(self) -> None:
+        """In the first epoch the weights still improve too fast for their mean to be any better."""
+        at, epoch = self._at, self._dataloader.train.steps
+        if self._settings.average_weights and self._valid.rows and at.step > epoch:
+            every = self._settings.validate_every or self._planned
+            validation = min(-(-at.step // every) * every, self._planned)
+            if is_sampled(at.step, validation, min(every, epoch)):
+                at.averaged += 1
+                self._model.average.add(self._model.state(), at.averaged)
+
+    def _swap_average(self) -> None:
+        self._model.average.swap(self._model.state())
+        self._model.loaded()
+        self._at.swapped, self._checkpointer.holds = not self._at.swapped, None
+
+    def _leave_average(self) -> None:
+        """Goes back to the weights that training had, once their mean is validated and saved."""
+        if self._at.swapped:
+            self._swap_average()
+            self._at.averaged = 0
 
     def _seed_dropout(self) -> None:
         """Seeds from the step alone, so that a resumed run draws what an unbroken one would."""
@@ -149,12 +173,15 @@ class Trainer:
         name = self._checkpointer.next_name(at.step)
         if may_validate and (at.step % every == 0 or at.step == self._planned) and self._valid.rows:
             with self._timed("validation"):
+                if at.averaged:
+                    self._swap_average()
                 save |= self._validate(name)
         at.finished = self._finished
         if save or stop or overdue or at.finished:
             with self._timed("checkpoints"):
                 self._checkpointer.save(name, self._trained, self._lease, wait=bool(stop))
             self._saved_at = time.perf_counter()
+        self._leave_average()
         if stop:
             raise Interrupted(f"Stopped and saved at step {at.step}. Rerun to continue.")
 

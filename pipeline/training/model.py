@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torchrec.distributed import DistributedModelParallel
@@ -22,6 +23,7 @@ from clickrank.pipeline.config import Config
 from clickrank.pipeline.preprocessing.outcomes import base_logits
 from clickrank.pipeline.preprocessing.split import Split
 from clickrank.pipeline.training import hardware, sharding, torchrec_internals
+from clickrank.pipeline.training.averaging import WeightAverage
 from clickrank.pipeline.training.batch import Batch
 from clickrank.pipeline.training.builder import build_network
 from clickrank.pipeline.training.initialization import initialise_shard
@@ -178,6 +180,10 @@ class ShardedModel:
             local = LocalShards.whole(tensor)
             state[key] = local if self.ranks.first or not saving else local._replace(shards=[])
         return state
+
+    @cached_property
+    def average(self) -> WeightAverage:
+        return WeightAverage(self.state())
 
     def loaded(self) -> None:
         """Call after writing into `state()`: FBGEMM's cache may still hold the old rows."""
