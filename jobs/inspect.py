@@ -10,6 +10,7 @@ from clickrank.pipeline.config.load import changed, checked_source, with_overrid
 from clickrank.pipeline.drafting.draft import draft
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.job import with_counters
+from clickrank.pipeline.preprocessing.glance import glance
 from clickrank.pipeline.preprocessing.logs import prepare
 from clickrank.pipeline.preprocessing.manifest import MANIFEST, Manifest, prepared_folder
 from clickrank.pipeline.preprocessing.profile import profile
@@ -30,7 +31,9 @@ def main(path: str, label: str | None, overrides: list[str]) -> None:
             folder, manifest = prepared_folder(config), prepare(config, cluster)
         splits = make_splits(manifest.config.data, manifest, folder, scratch, cluster)
         _, splits = with_counters(manifest, splits, folder, cluster)
-        chosen = defaults.choose(manifest.config, splits.train)
+        chosen = defaults.choose(
+            manifest.config, splits.train, None, glance(manifest.config.features, splits.train)
+        )
         found = list(profile(defaults.filled(manifest.config, chosen), splits, cluster))
     print_splits(splits, manifest.config.data)
     for place, share in unmatched_shares(manifest.encoder, manifest.files).items():

@@ -47,8 +47,9 @@ def poly2_defaults(log: LogSize) -> dict[str, Any]:
 
 
 def vector_defaults(log: LogSize, dim: int, penalty: float, rate: float) -> dict[str, Any]:
-    """A step's noise adds up over all pairs of ids, so many ids need a lower rate."""
-    damping = min(1, IDS_AT_FULL_RATE / log.ids) ** 2
+    """A step's noise adds up over all pairs of ids, so many ids need a lower rate. A high
+    rate starts to fall sooner."""
+    damping = min(1, IDS_AT_FULL_RATE * min(1, 0.1 / rate) / log.ids) ** 2
     return {
         "train.embedding_learning_rate": max(rate * damping, 0.001),
         "model.embedding_dim": dim,

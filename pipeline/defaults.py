@@ -8,10 +8,10 @@ from typing import Any
 from clickrank.models.catalogue import LogSize, spec_of
 from clickrank.pipeline import devices
 from clickrank.pipeline.config import Config
-from clickrank.pipeline.config.features import FeatureSettings
 from clickrank.pipeline.config.load import changed, flatten
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing.fields import Fields, id_fields
+from clickrank.pipeline.preprocessing.fields import id_fields
+from clickrank.pipeline.preprocessing.glance import NOTHING_SEEN, Glance
 from clickrank.pipeline.preprocessing.split import Split
 
 LARGE_LOG_ROWS = 500_000
@@ -21,7 +21,6 @@ MOST_EPOCHS = 12
 EPOCHS_WITH_A_GAIN, FEWEST_STEPS = 6, 900
 """With `model.vector_gain`, a model learns all that it can in about half the epochs."""
 MIN_COUNT = 3
-SAMPLED_ROWS = 2000
 MOST_ROWS_ON_CPUS, MOST_ROWS_A_GPU, LARGEST_BATCH = 4096, 16_384, 131_072
 """Limits on the default batch. Past the first, a CPU gets no faster."""
 FEWEST_SLICES, MOST_SLICES, FEWEST_ROWS_A_SLICE, ROWS_A_SLICE = 8, 64, 32, 2048
@@ -37,12 +36,9 @@ def choose(
     config: Config,
     train: Split,
     gpus: int | None = None,
-    lengths: Mapping[str, float] | None = None,
+    seen: Glance = NOTHING_SEEN,
 ) -> dict[str, Any]:
-    """A value for every key that has no fixed default. docs/training.md gives the reasons.
-
-    `lengths` is what `list_lengths` measured. Without it, each list counts as one id.
-    """
+    """A value for every key that has no fixed default. docs/training.md gives the reasons."""
     spec, features, given = spec_of(config.model.name), config.features, config.train
     # The model follows the impressions, and only the schedule follows the rows that hold them.
     rows, shown, clicks = train.rows, train.impressions, train.clicks
@@ -51,14 +47,19 @@ def choose(
     # Buckets cost a lookup each. A deep model can learn their curves from a large log anyway.
     buckets = rarer_class >= CLICKS_FOR_BUCKETS and not (spec.deep and large)
     transform = "log+bucket" if buckets or not features.sparse else "log"
-    numbers = [f"dense.{i}" for i, feature in enumerate(features.dense) if not feature.size]
-    transforms = {f"features.{key}.transform": transform for key in numbers}
+    numbers = {i: feature for i, feature in enumerate(features.dense) if not feature.size}
+    # Among ids, a deep model gains from buckets only where each exact value has a meaning.
+    smooth = seen.continuous if spec.deep and features.sparse else set()
+    transforms = {
+        f"features.dense.{i}.transform": "log" if feature.name in smooth else transform
+        for i, feature in numbers.items()
+    }
     # A counter has many numbers, and a deep model overfits their buckets. It needs one id, though.
     plain = spec.deep and (features.sparse or numbers)
     for place in range(len(features.counters)):
         transforms[f"features.counters.{place}.transform"] = "log" if plain else transform
     fields = len(id_fields(filled(config, transforms).features.flat))
-    ids = max(fields + sum(length - 1 for length in (lengths or {}).values()), 1)
+    ids = max(fields + sum(length - 1 for length in seen.lengths.values()), 1)
     width = sum(feature.size or 1 for feature in features.dense) + len(features.counted)
     of_model = spec.defaults(LogSize(shown, fields, large, ids, rarer_class, width))
     quick = (config.model.vector_gain or of_model.get("model.vector_gain", 1)) > 1
@@ -105,24 +106,6 @@ def choose(
     return chosen
 
 
-def list_lengths(config: Config, train: Split) -> dict[str, float]:
-    """For each list and each cross of one, the mean over some rows of its ids' summed weights."""
-    features = config.features
-    if not (lists := [f for f in features.sparse if f.multi_valued or f.weights]):
-        return {}
-    fields = Fields(features=FeatureSettings(sparse=lists), scalings=[])
-    sample = train.sample(SAMPLED_ROWS, fields.columns)
-    lengths = {
-        name: float(len(bags.hashes) if bags.weights is None else abs(bags.weights).sum())
-        / len(sample)
-        for name, bags in fields.sparse_bags(sample, lists).items()
-    }
-    for cross in features.crosses:
-        product = math.prod(lengths.get(name, 1) for name in cross.of)
-        lengths[cross.name] = min(product, cross.max_length or math.inf)
-    return lengths
-
-
 def _batch_size(rows: int, most: int = MOST_ROWS_ON_CPUS) -> int:
     return _within(2 ** round(math.log2(2 * rows**0.5)), 256, most)
 
@@ -154,6 +137,9 @@ def filled(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    """The values as overrides that a user could type, with all numbers' transforms as one."""
-    merged = {re.sub(r"\.\d+\.", ".*.", key): value for key, value in values.items()}
-    return " ".join(f"{key}={str(value).replace(' ', '')}" for key, value in merged.items())
+    """The values as overrides. The transforms of all numbers are given as one key."""
+    found: dict[str, dict[str, None]] = {}
+    for key, value in values.items():
+        found.setdefault(re.sub(r"\.\d+\.", ".*.", key), {})[str(value)] = None
+    merged = {key: "|".join(distinct) for key, distinct in found.items()}
+    return " ".join(f"{key}={value.replace(' ', '')}" for key, value in merged.items())

@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
 from clickrank.pipeline import defaults, ownership, progress, storage, workspace
-from clickrank.pipeline.checkpoints.index import Checkpoints, Trained
+from clickrank.pipeline.checkpoints.index import FORMERLY_FIXED, Checkpoints, Trained
 from clickrank.pipeline.checkpoints.lease import Lease
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config import Config
@@ -28,6 +28,7 @@ from clickrank.pipeline.preprocessing.fitted import (
     load_fitted,
     slots_uri,
 )
+from clickrank.pipeline.preprocessing.glance import glance
 from clickrank.pipeline.preprocessing.logs import EarlierRun, prepare
 from clickrank.pipeline.preprocessing.manifest import (
     MANIFEST,
@@ -135,7 +136,9 @@ def preprocess(
     manifest, splits = with_counters(manifest, splits, prepared_folder(config), cluster)
     config, chosen = with_defaults(config, splits.train, gpus)
     fitted = storage.load(fitted_uri(folder, trained.fitted), Fitted) if trained else None
-    fitted = fitted or fit(config.features, config.data, splits.train, folder, cluster)
+    fitted = fitted or fit(
+        config.features, config.data, splits.train, folder, cluster, splits.valid
+    )
     return Job(config, chosen, manifest, splits, fitted, time.perf_counter() - started)
 
 
@@ -165,12 +168,12 @@ def _splits_off(data: DataSettings) -> bool:
 def with_defaults(
     config: Config, train: Split, gpus: int | None = None
 ) -> tuple[Config, dict[str, Any]]:
-    proposed = defaults.choose(config, train, gpus, defaults.list_lengths(config, train))
+    proposed = defaults.choose(config, train, gpus, glance(config.features, train))
     if taken := defaults.left_out(config, proposed):
         progress.say(f"Chose for {train.rows:,} training rows: {defaults.describe(taken)}")
     config = changed(config, taken)
     final = dict(flatten(config.model_dump()))
-    return config, {key: final[key] for key in proposed if key in final}
+    return config, {key: final[key] for key in [*proposed, *FORMERLY_FIXED] if key in final}
 
 
 def for_training(config: Config, restart: bool = False) -> Job:

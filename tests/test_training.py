@@ -236,14 +236,14 @@ def sized(rows, clicks):
     )
 
 
-def test_vectors_learn_more_slowly_by_default_among_many_fields(log, tmp_path):
+def test_tables_learn_more_slowly_by_default_among_many_fields(log, tmp_path):
     def rate(name, fields):
         features = {"sparse": [{"name": f"n{i}", "column": "user"} for i in range(fields)]}
         config = small(log, tmp_path, features=features, model={"name": name})
         return defaults.choose(config, sized(100_000, 20_000))["train.embedding_learning_rate"]
 
-    assert rate("fm", 4) == rate("fm", 40) > 10 * rate("fm", 200) > 0
-    assert rate("lr", 4) == rate("lr", 200)
+    assert rate("fm", 4) == rate("fm", 20) > 10 * rate("fm", 200) > 0
+    assert rate("lr", 4) == rate("lr", 40) == 5 * rate("lr", 200)
 
 
 def test_defaults_suit_small_and_huge_logs_and_are_printed_and_stored(log, tmp_path, capsys):

@@ -10,20 +10,19 @@ features:
   min_count: 1
 model:
   name: dcn_v2
-  embedding_dim: 16
-  mlp: [256, 256]
+  embedding_dim: 32
+  vector_gain: 24
+  cross_layers: 2
+  cross_rank: 0
+  first_order: false
+  mlp: [400, 400]
   activation: relu
   batch_norm: true
-  dropout: 0.2
-  structure: parallel
-  cross_layers: 2
+  dropout: 0.4
 train:
   batch_size: 1024
-  initial_accumulator: 1
-  epochs: 15
-  learning_rate: 0.002
-  embedding_learning_rate: 0.02
-  embedding_penalty: 10000
-  linear_penalty: 10000
+  epochs: 12
+  weight_decay: 0.2
+  embedding_penalty: 200
   monitor: auc
-  patience: 0
+  patience: 2

@@ -50,6 +50,8 @@ class Progress(BaseModel):
     step: int = 0
     finished: bool = False
     rate_scale: float = 1.0
+    ramp_steps: int = 0
+    """Over how many first steps the tables' rate rises. See `optimizers.ramp_steps`."""
     best: Validation | None = None
     since_best: int = 0
     validations: list[Validation] = []

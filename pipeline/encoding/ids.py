@@ -54,9 +54,10 @@ def _typed_as_text(cells: pl.Series, context: ParseContext) -> pl.Series:
 
 def tidied(text: pl.Series, format_1_rules: bool = False) -> pl.Series:
     """Strips surrounding spaces and rewrites 7.0 as 7. Each step is skipped if no cell needs it."""
-    if (text.str.starts_with(" ") | text.str.ends_with(" ")).any():
+    joined = text.str.join("").item()  # one long search is much quicker than many short ones
+    if " " in joined and (text.str.starts_with(" ") | text.str.ends_with(" ")).any():
         text = text.str.strip_chars(" ")
-    if not text.str.contains(".0", literal=True).any():
+    if "." not in joined or not text.str.contains(".0", literal=True).any():
         return text
     # pandas writes integers as 7.0 once one is missing, and a warehouse its decimals as 7.00.
     if format_1_rules:

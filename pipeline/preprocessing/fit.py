@@ -1,4 +1,4 @@
-"""Fits the number statistics and the id map, on training rows only."""
+"""Fits the number statistics and the id map on the training rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,8 @@ from clickrank.pipeline import large_files, progress, storage
 from clickrank.pipeline.cluster import Cluster
 from clickrank.pipeline.config.data import DataSettings
 from clickrank.pipeline.config.features import FeatureSettings, TableOptions
-from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.preprocessing import id_map
+from clickrank.pipeline.preprocessing import id_map, turnover
 from clickrank.pipeline.preprocessing.counts import Counts
 from clickrank.pipeline.preprocessing.fields import Fields, id_fields
 from clickrank.pipeline.preprocessing.fitted import Fitted, fitted_uri, promotions_uri, slots_uri
@@ -31,25 +30,35 @@ Unseen ids are scored with the shared rows, so those must be trained. Where too 
 training makes up the difference with stand-ins: lookups of known ids that it treats as unseen.
 """
 MOST_STAND_INS = 0.01
-"""Stand-ins never take more than this share of a table's lookups, unless its ids have a counter."""
-MOST_NEW, AGE_SAMPLE_ROWS, NEW_FOR_MINUTES = 0.9, 200_000, 2 * 24 * 60
-MICROSECONDS_A_MINUTE = 60e6
+"""Stand-ins never take more than this share of a table's lookups, unless its ids come and go."""
 
 
 def fit(
-    features: FeatureSettings, data: DataSettings, train: Split, folder: str, cluster: Cluster
+    features: FeatureSettings,
+    data: DataSettings,
+    train: Split,
+    folder: str,
+    cluster: Cluster,
+    valid: Split | None = None,
 ) -> Fitted:
-    """Fits on the training split and stores the result, or loads an equal fit from before."""
+    """Fits on the training split and stores the result, or loads an equal fit from before.
+
+    Of the validation rows it reads only how many of their ids are new. See `turnover`.
+    """
     links = fit_links(data, train)
+    valid = valid if valid and valid.rows >= turnover.FEWEST_ROWS else None
     # These are added only where set, so that the fits that format 1 stored are still found.
     key = storage.digest(
-        features, train.identity, *filter(None, [links, data.position, train.counted])
+        features,
+        train.identity,
+        *filter(None, [links, data.position, train.counted, valid and valid.identity]),
     )
     if stored := storage.load(fitted_uri(folder, key), Fitted):
         return stored
     fields = fit_fields(features, train, cluster)
     outcomes = {"links": links, "positions": fit_positions(data, train)}
-    counts, new = Counts(fields, [train], cluster), _new_shares(fields, train)
+    counts, new = Counts(fields, [train], cluster), turnover.by_age(fields, train)
+    new = turnover.in_held_out(fields, counts, valid) | new if valid else new
     return _fit_ids(key, fields, outcomes, counts, new, folder, None)
 
 
@@ -82,28 +91,8 @@ def refit(previous: Fitted, recent: Sequence[Split], folder: str, cluster: Clust
         return stored
     known = (previous, id_map.fetch_slots(slots_uri(folder, previous.key), previous.slots))
     fields, outcomes = previous.fields, {"links": previous.links, "positions": previous.positions}
-    counts, new = Counts(fields, recent, cluster), _new_shares(fields, recent[-1])
+    counts, new = Counts(fields, recent, cluster), turnover.by_age(fields, recent[-1])
     return _fit_ids(key, fields, outcomes, counts, new, folder, known)
-
-
-def _new_shares(fields: Fields, train: Split) -> dict[str, float]:
-    """For each table whose ids have a counter, the share of the latest rows in which the id is new.
-
-    A model is served up to two days after its last training row. It will not know the ids of those
-    days, and must rank them by their counters. So that it learns to, training takes that share of
-    the table's lookups for unseen ids.
-    """
-    shares = {}
-    for table, age in fields.ages.items():
-        name = Column(kind="number", source=age).name
-        sample = train.sample(AGE_SAMPLE_ROWS, ["time", name])
-        moments, ages = sample["time"].to_numpy(), sample[name].to_numpy()
-        latest = np.nan_to_num(ages[moments >= np.quantile(moments, 2 / 3, method="lower")])
-        # In a short log every id would look new, so the limit is at most a third of its length.
-        length = max(latest.max(), np.ptp(moments) / MICROSECONDS_A_MINUTE)
-        new = np.mean(latest < min(NEW_FOR_MINUTES, length / 3))
-        shares[table] = min(float(new), MOST_NEW)
-    return shares
 
 
 def table_options(features: FeatureSettings) -> dict[str, TableOptions]:

@@ -38,7 +38,7 @@ class TableMap(BaseModel):
     stand_in_rate: float
     """The share of lookups that training treats as unseen ids, so that the shared rows are trained.
 
-    It is zero unless too few ids are rare to train them, or the ids have a counter.
+    It is zero unless too few ids are rare to train them, or the ids come and go.
     """
     first_slot: int
     homes: int

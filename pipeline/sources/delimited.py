@@ -6,6 +6,7 @@ taken apart here, and parsed again without the records that are to blame.
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,10 +20,11 @@ from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources.chunks import Chunk, Piece, Wanted, empty_frame, match_columns
 from clickrank.pipeline.sources.header import Header, find_header, one_byte, refuse_unless_delimited
 from clickrank.pipeline.sources.hints import Hints
-from clickrank.pipeline.sources.records import scan
+from clickrank.pipeline.sources.records import LINE_FEED, scan
 from clickrank.pipeline.sources.text import NOT_UTF8, Text, open_text
 
 ARROW_BLOCK_BYTES = 1 << 20
+FEWEST_PLAIN_BYTES = 256 << 10
 
 
 def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
@@ -59,8 +61,11 @@ def read_together(
             return None
     chunk = _Records(parser, buffer := b"".join(bodies)).chunk((0, len(buffer)))
     chunk.file_rows = rows
-    lone_returns = b"\r" in buffer and buffer.count(b"\r") > buffer.count(b"\r\n")
-    return None if chunk.problems or lone_returns or len(chunk.frame) != sum(rows) else chunk
+    return (
+        None
+        if chunk.problems or _has_lone_returns(buffer) or len(chunk.frame) != sum(rows)
+        else chunk
+    )
 
 
 def _parser_for(text: Text, written: FileFormat, wanted: Wanted, uri: str) -> "_Parser":
@@ -126,6 +131,37 @@ class _Parser(NamedTuple):
         if not buffer or (buffer.isspace() and not buffer.strip(b"\r\n")):
             return empty_frame(list(self.positions))
         used = sorted({str(position) for position in self.positions.values()}) or ["0"]
+        frame = self._parse_plain(buffer, used)
+        frame = self._parse_any(buffer, used, block_bytes) if frame is None else frame
+        named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
+        return pl.DataFrame(named or frame)
+
+    def _parse_plain(self, buffer: bytes, used: list[str]) -> pl.DataFrame | None:
+        """Polars parses text into its own columns in half of Arrow's time, but it is lenient with
+        malformed records. So it gets only a large buffer in which every line is a whole record."""
+        names = list(map(str, range(len(self.header.names))))
+        if len(buffer) < FEWEST_PLAIN_BYTES or len(names) < 2 or self.has_quotes(buffer):
+            return None
+        data = np.frombuffer(buffer, np.uint8)
+        ends = np.flatnonzero(data == LINE_FEED)
+        if data[-1] != LINE_FEED or _has_lone_returns(buffer):
+            return None
+        is_delimiter = (data == ord(self.delimiter)).view(np.uint8)
+        cells = np.add.reduceat(is_delimiter, np.append(0, ends[:-1]), dtype=np.uint32) + 1
+        with suppress(pl.exceptions.PolarsError, OSError):
+            if (cells == len(names)).all():
+                return pl.read_csv(
+                    buffer,
+                    has_header=False,
+                    columns=sorted(map(int, used)),
+                    separator=self.delimiter,
+                    quote_char=None,
+                    schema=dict.fromkeys(names, pl.String),
+                    empty_string_is_null=False,
+                )
+        return None
+
+    def _parse_any(self, buffer: bytes, used: list[str], block_bytes: int) -> pl.DataFrame:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(buffer),
             pyarrow.csv.ReadOptions(
@@ -146,8 +182,7 @@ class _Parser(NamedTuple):
         if self.delimiter != self.header.separator and self.has_quotes(buffer):
             restored = pl.all().str.replace_all(self.delimiter, self.header.separator, literal=True)
             frame = frame.select(restored)
-        named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
-        return pl.DataFrame(named or frame)
+        return frame
 
 
 class _Records:
@@ -227,6 +262,11 @@ class _Records:
         spans, lines = self._places
         text = self._buffer[slice(*spans[row, :2])].decode(errors="replace")
         return int(lines[row]), text.replace(self._parser.delimiter, self._parser.header.separator)
+
+
+def _has_lone_returns(buffer: bytes) -> bool:
+    """A carriage return by itself also ends a record, so lines would not count the records."""
+    return b"\r" in buffer and buffer.count(b"\r") > buffer.count(b"\r\n")
 
 
 def _unescaped(record: bytes) -> bytes:

@@ -105,7 +105,8 @@ class Trainer:
         at, settings, model = self._at, self._settings, self._model
         model.set_mode(training=True)
         while at.step < last:
-            model.optimizers.scale_rates(at.rate_scale * schedule(settings, at.step, self._planned))
+            factor = at.rate_scale * schedule(settings, at.step, self._planned)
+            model.optimizers.scale_rates(factor, min((at.step + 1) / (at.ramp_steps + 1), 1))
             self._seed_dropout()
             self._profiler.before_step(at.step)
             output = model.step(batches)

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clickrank.models.layout import Layout
 from clickrank.models.norms import SharedStatistics
 from clickrank.pipeline.config.train import TrainSettings
 from clickrank.pipeline.training.sharding import ADAGRAD_EPS
+
+IDS_WITHOUT_A_RAMP, LONGEST_RAMP = 16, 64
 
 
 def schedule(settings: TrainSettings, step: int, planned_steps: int) -> float:
@@ -20,6 +23,16 @@ def schedule(settings: TrainSettings, step: int, planned_steps: int) -> float:
     done = max(step - start, 0) / max(planned_steps - start, 1)
     decays = {"linear": 1 - done, "cosine": 0.5 * (1 + math.cos(math.pi * done))}
     return decays.get(settings.decay, 1.0)
+
+
+def ramp_steps(layout: Layout, planned_steps: int) -> int:
+    """Over how many steps the rate of new tables should rise to its full value.
+
+    Adagrad's first steps move every weight by the whole rate, however small its gradient. With
+    many ids in a row those moves add up, and FM's loss on 45 fields started at 25.
+    """
+    ids = round(sum(field.mean_length for field in layout.fields if field.penalized))
+    return min(ids, LONGEST_RAMP, planned_steps // 4) if ids > IDS_WITHOUT_A_RAMP else 0
 
 
 class Optimizers:
@@ -57,10 +70,10 @@ class Optimizers:
         self._sums = [torch.zeros_like(flat) for flat in replicas]
         self._steps = [flat.new_ones(()) for flat in replicas]  # only a decaying rate reads them
 
-    def scale_rates(self, factor: float) -> None:
+    def scale_rates(self, factor: float, of_tables: float = 1.0) -> None:
         for group in self._adam.param_groups:
             group["lr"] = (self._settings.learning_rate or 0) * factor
-        self._table_rate = (self._settings.embedding_learning_rate or 0) * factor
+        self._table_rate = (self._settings.embedding_learning_rate or 0) * factor * of_tables
         for group in self._in_backward.param_groups:
             group["lr"] = self._table_rate
 

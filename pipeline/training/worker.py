@@ -16,6 +16,7 @@ from clickrank.pipeline.training.builder import build_layout
 from clickrank.pipeline.training.dataloader import DataLoader
 from clickrank.pipeline.training.loop import Listener, Trainer
 from clickrank.pipeline.training.model import ShardedModel
+from clickrank.pipeline.training.optimizers import ramp_steps
 from clickrank.pipeline.training.ranks import Ranks, stopping_on_signal
 from clickrank.pipeline.training.scoring import scored
 
@@ -60,6 +61,8 @@ def _trainer(
         model.initialise()
         if job.start_from:
             warm_start(job, job.start_from, model, checkpointer)
+    planned = dataloader.train.steps * (job.config.train.epochs or 1)
+    fresh = Progress(ramp_steps=0 if job.start_from else ramp_steps(model.layout, planned))
     trained = Trained(
         config=job.config,
         chosen=job.chosen,
@@ -71,7 +74,7 @@ def _trainer(
         placements=model.placements,
         kernels=model.kernels,
         adjacent_blocks=dataloader.train.adjacent_blocks,
-        progress=resumed.trained.progress if resumed else Progress(),
+        progress=resumed.trained.progress if resumed else fresh,
     )
     ranks = model.ranks
     progress.say(
