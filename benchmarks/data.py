@@ -9,13 +9,14 @@ import time
 from functools import partial
 from itertools import pairwise
 
+import polars as pl
 import pyarrow as pa
 
 from benchmarks import workload
 from benchmarks.measure import CLICKRANK, Table, peer, rate, run
 from benchmarks.peers.common import BATCH, COLUMNS, report
 
-FORMAT_ROWS = 1_000_000
+FORMAT_ROWS, SMALL_FILES = 1_000_000, 20_000
 
 
 def preprocessing():
@@ -80,6 +81,25 @@ def formats():
             size = f"{path.stat().st_size / 1e6:.0f}"
             table.add(name, size, rate(FORMAT_ROWS / times[-1]), f"{times[-1] / times[0]:.2f}x")
     shutil.rmtree(folder)
+
+
+def small_files():
+    """The same million rows as one file and as 20,000, by the CPU time of all processes."""
+    rows = workload.frame(workload.log(FORMAT_ROWS))
+    writers = {"tsv": partial(pl.DataFrame.write_csv, separator="\t")}
+    writers |= {"jsonl": pl.DataFrame.write_ndjson, "parquet": pl.DataFrame.write_parquet}
+    with Table("small_files", "format", "one file, s", "20,000 files, s", "ratio") as table:
+        for ending, write in writers.items():
+            times = []
+            for count in (1, SMALL_FILES):
+                with tempfile.TemporaryDirectory(dir=workload.WORK) as folder:
+                    for number, own in enumerate(rows.iter_slices(FORMAT_ROWS // count)):
+                        write(own, f"{folder}/{number}.{ending}")
+                    data = {"columns": None, "valid": None}
+                    config, before = workload.config("files", folder, True, data=data), os.times()
+                    run(*CLICKRANK, "preprocess", config)
+                    times.append(sum(os.times()[2:4]) - sum(before[2:4]))
+            table.add(ending, *(f"{t:.1f}" for t in times), f"{times[1] / times[0]:.1f}x")
 
 
 def reader():

@@ -43,10 +43,6 @@ def _shapes(folder):
     distinct = {f"id{n}": np.arange(rows) for n in range(10)}
     fewer_values = ["features.min_count=1", "model.embedding_dim=3", "train.keep_checkpoints=1"]
     yield "50M distinct ids", *written("ids.csv", rows, **distinct), list(distinct), fewer_values
-    (folder / "small").mkdir()
-    for index, rows in enumerate(workload.frame(workload.log(1_000_000)).iter_slices(200)):
-        rows.write_csv(folder / f"small/{index}.tsv", separator="\t", include_header=False)
-    yield "5,000 small files", 1_000_000, folder / "small", None, []
     yield "one file", 1_000_000, workload.log(1_000_000), None, []
     yield "one file, 2 ranks", 1_000_000, workload.log(1_000_000), None, ["train.workers=2"]
     (folder / "s3").mkdir()

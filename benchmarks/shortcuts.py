@@ -16,9 +16,12 @@ ROUNDS = 3
 INTERNALS = "clickrank.pipeline.training.torchrec_internals"
 TABLES, UNPACK, ONEDNN = "table kernels", "fused unpacking", "oneDNN products"
 BYPASS, THREADS, STOCK = "one-rank bypass", "thread pool", "`train.kernels=stock`"
+HIDDEN, POLARS = "fused hidden layers", "Polars' CSV parser"
 SWITCHES = {
     TABLES: {f"{INTERNALS}.replace_lookups": lambda *_: None},
     UNPACK: {"clickrank.models.cpu.unpack.fuse_unpack": lambda *_: None},
+    HIDDEN: {"clickrank.models.cpu.hidden.fuse_hidden_layers": lambda *_: None},
+    POLARS: {"clickrank.pipeline.sources.delimited.FEWEST_PLAIN_BYTES": float("inf")},
     ONEDNN: {"clickrank.models.cpu.linear.use_onednn": lambda *_: None},
     BYPASS: {
         f"{INTERNALS}.skip_exchange": lambda *_: None,
@@ -41,9 +44,9 @@ def _cases():
     deepfm, usual = [synthetic, "model.name=deepfm", *layers], [TABLES, UNPACK, BYPASS, STOCK]
     return {
         "LR, Census": ([census, "model.name=lr"], usual),
-        "FM": ([synthetic, "model.name=fm"], [*usual, THREADS]),
+        "FM": ([synthetic, "model.name=fm"], [*usual, THREADS, POLARS]),
         "DeepFM, bf16": ([*deepfm, "train.precision=bf16"], [*usual, THREADS]),
-        "DeepFM, fp32": ([*deepfm, "train.precision=fp32"], [*usual, THREADS, ONEDNN]),
+        "DeepFM, fp32": ([*deepfm, "train.precision=fp32"], [*usual, THREADS, ONEDNN, HIDDEN]),
         "DCN-v2, fp32": ([synthetic, *layers, "train.precision=fp32"], [ONEDNN]),
     }
 

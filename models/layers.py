@@ -47,10 +47,17 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p and x.is_cpu):
             return super().forward(x)
-        words = torch.randint(-(2**63), 2**63 - 1, [-(-x.numel() // 4)])
-        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-        kept = draws >= round(self.p * 2**16) - 2**15
+        kept = self.draws(x) >= self.threshold
         return x * torch.mul(kept, 1 / (1 - self.p), out=x.new_empty(x.shape))
+
+    def draws(self, x: Tensor) -> Tensor:
+        """A random int16 for each value. Those below `threshold` are dropped."""
+        words = torch.randint(-(2**63), 2**63 - 1, [-(-x.numel() // 4)])
+        return words.view(torch.int16)[: x.numel()].view(x.shape)
+
+    @property
+    def threshold(self) -> int:
+        return round(self.p * 2**16) - 2**15
 
 
 class MLP(nn.Module):
@@ -70,6 +77,9 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         for index, linear in enumerate(self.linears):
-            x = self.norms[index](linear(x), real) if self.norms else linear(x)
-            x = self.dropout(self.activation(x))
+            x = self.finish(index, linear(x), real)
         return x
+
+    def finish(self, layer: int, x: Tensor, real: Tensor | None) -> Tensor:
+        """All of a hidden layer that follows its product."""
+        return self.dropout(self.activation(self.norms[layer](x, real) if self.norms else x))

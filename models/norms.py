@@ -41,12 +41,19 @@ class BatchNorm(nn.BatchNorm1d):
         """Whether this rank holds whole slices of a batch that has no padding."""
         return self.share is not None and self.slices > 1 and self.slices % self.share.ranks == 0
 
+    def own_slices(self, x: Tensor, real: Tensor | None) -> int:
+        """How many slices of these training rows this rank can normalize by itself, or 0."""
+        if not (self.training and real is None and self.share and self.is_local):
+            return 0
+        slices = self.slices // self.share.ranks
+        return slices if len(x) % slices == 0 and len(x) > slices else 0
+
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         if not self.training:
             return super().forward(x)
         share = self.share or RankShare(len(x))
-        if real is None and self.is_local and _divides(self.slices // share.ranks, len(x)):
-            return self._within_rank(x, self.slices // share.ranks)
+        if slices := self.own_slices(x, real):
+            return self._within_rank(x, slices)
         if real is None and self.slices == share.ranks == 1 and len(x) > 1:
             return super().forward(x)
         # Its sums are matrix products, which a GPU would round to 10 bits if they were fp32.
@@ -70,10 +77,12 @@ class BatchNorm(nn.BatchNorm1d):
             wide = x.unflatten(0, (slices, rows)).transpose(0, 1).flatten(1)
             wide, mean, rstd = normalize(wide, self.weight.repeat(slices), self.bias.repeat(slices))
             normed = wide.unflatten(1, (slices, width)).transpose(0, 1).flatten(0, 1)
-        self._measured.append(
-            (mean.detach().view(slices, width), rstd.detach().view(slices, width))
-        )
+        self.record(mean.detach().view(slices, width), rstd.detach().view(slices, width))
         return normed
+
+    def record(self, means: Tensor, rstds: Tensor) -> None:
+        """Notes some slices' statistics for `take_measured`."""
+        self._measured.append((means, rstds))
 
     def take_measured(self) -> tuple[Tensor, Tensor] | None:
         """The means, and one over the standard deviations, of the slices that this rank has
@@ -110,10 +119,6 @@ class BatchNorm(nn.BatchNorm1d):
             self.num_batches_tracked.add_(int(self.slices == 1))  # type: ignore[union-attr]
         scale = members.T @ (self.weight * torch.rsqrt(variance + self.eps))
         return torch.addcmul(self.bias, centered, scale)
-
-
-def _divides(slices: int, rows: int) -> bool:
-    return rows % slices == 0 and rows > slices
 
 
 class SharedStatistics(nn.Module):

@@ -1,5 +1,6 @@
 """The fused CPU kernels equal FBGEMM's and torch's own, and one switch puts them to use."""
 
+import copy
 from unittest.mock import patch
 
 import numpy as np
@@ -12,15 +13,19 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from clickrank.jobs.train import train
 from clickrank.models.catalogue import spec_of
-from clickrank.models.cpu import linear, tables, unpack
+from clickrank.models.cpu import hidden, linear, tables, unpack
 from clickrank.models.cpu.tables import FusedTables
+from clickrank.models.layers import MLP
 from clickrank.models.network import Penalty
+from clickrank.models.norms import RankShare, share_batch
+from clickrank.models.settings import ModelSettings
 from clickrank.pipeline.checkpoints.index import Checkpoints
 from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.loading.reader import Reader
@@ -168,6 +173,38 @@ def test_onednn_products_equal_torchs_and_are_used_only_where_they_gain(avx512, 
     assert ("OneDnn" in type(outputs[0].grad_fn).__name__) == (avx512 and not bf16)
     results = [(y, torch.autograd.grad((y * y).sum(), [x, *layer.parameters()])) for y in outputs]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from([2, 8]),
+    st.integers(4, 70),
+    st.integers(1, 21),
+    st.sampled_from([0, 0.3]),
+    st.sampled_from([0.1, 30]),
+)
+def test_fused_hidden_layers_equal_torchs(slices, rows, width, dropout, spread):
+    torch.manual_seed(0)
+    given = ModelSettings(mlp=[width], batch_norm=True, norm_slices=slices, dropout=dropout)
+    x, pull, found = torch.randn(slices * rows, 3), torch.randn(slices * rows, width), []
+    mlps = [mlp := MLP(3, given), copy.deepcopy(mlp).double()]
+    hidden.fuse_hidden_layers(mlps[0])
+    for mlp in mlps:
+        share_batch(mlp, RankShare(len(x)))
+        nn.init.constant_((norm := mlp.norms[0]).weight, spread)
+        torch.manual_seed(1)
+        out = mlp(x.to(norm.weight))
+        grads = torch.autograd.grad((out * pull).sum(), list(mlp.parameters()))
+        found.append([out, *grads, *norm.take_measured()])
+    assert "Finish" in found[0][0].grad_fn.name()
+    for fused, exact in zip(*found, strict=True):
+        assert (fused - exact).abs().max() <= 2e-4 * exact.abs().max().clamp(min=0.1)
+
+
+def test_the_kernels_sigmoid_is_as_exact_as_it_says():
+    points = np.linspace(-40, 40, 2001, dtype=np.float32)
+    found = [hidden._sigmoid(point) for point in points]
+    np.testing.assert_allclose(found, 1 / (1 + np.exp(-points.astype(float))), rtol=0, atol=3e-7)
 
 
 @pytest.mark.parametrize("name", ["poly2", "ffm", "deepfm"])

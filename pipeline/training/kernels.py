@@ -14,6 +14,8 @@ Kernels = Literal["stock", "fused"]
 FUSED_FROM_VALUES = 200_000_000
 """The kernels save some nanoseconds on each table value that training looks up. A run with fewer
 would not win back the seconds that numba takes to compile them, the first time on a machine."""
+FUSED_FROM_STEPS = 900
+"""They also save two milliseconds or so on each step, however small it is."""
 
 
 def choose_kernels(config: Config, layout: Layout, rows: int, device_type: str) -> Kernels:
@@ -27,15 +29,18 @@ def choose_kernels(config: Config, layout: Layout, rows: int, device_type: str) 
         return "fused" if asked == "fused" else "stock"
     a_row = sum(field.mean_length * layout.tables[field.table].width for field in layout.fields)
     long_enough = a_row * rows * (config.train.epochs or 1) >= FUSED_FROM_VALUES
+    steps = -(-rows // (config.train.batch_size or 1)) * (config.train.epochs or 1)
+    long_enough |= steps >= FUSED_FROM_STEPS
     return "fused" if device_type == "cpu" and long_enough else "stock"
 
 
 def fuse(network: Network, sharded_tables: Any, layout: Layout, config: Config) -> None:
     """Swaps each fused kernel in, wherever it applies. No other code puts one to use."""
-    from clickrank.models.cpu import linear, tables, unpack  # numba is slow to import
+    from clickrank.models.cpu import hidden, linear, tables, unpack  # numba is slow to import
 
     if not config.train.rowwise:  # the table kernels keep a sum for each weight
         torchrec_internals.replace_lookups(sharded_tables, tables.FusedTables)
         torchrec_internals.skip_exchange(sharded_tables)
     unpack.fuse_unpack(network, layout, spec_of(config.model.name))
+    hidden.fuse_hidden_layers(network)
     linear.use_onednn(network)
