@@ -41,11 +41,7 @@ class Named(Settings):
 
 
 class ModelSettings(Settings):
-    """The keys of all models. Each ignores the others' keys, so one config can try them all.
-
-    The daily loop names a folder by a hash of these, so a key that format 1 lacked is left out of
-    that hash while it has its default.
-    """
+    """The keys of all models. Each ignores the others' keys, so one config can try them all."""
 
     name: str = "dcn_v2"
     """lr, poly2, fm, ffm, deepfm, dcn, dcn_v2, or `module:Class` for a head of your own."""

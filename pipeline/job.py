@@ -148,7 +148,14 @@ def with_counters(
     """Computes any counters and histories, over all rows of all splits and before downsampling."""
     if (tracking := Tracking.of(manifest.config, manifest.encoder.request)) is None:
         return manifest, splits
-    parts = parts_of(list({storage.identity(file.uri): file for file in manifest.files}.values()))
+    files = {storage.identity(file.uri): file for file in manifest.files}
+    for file in manifest.files:
+        if file.packed_in != files[storage.identity(file.uri)].packed_in:
+            raise UserError(
+                f"{file.uri} is in two splits, and in one of them it was prepared together with "
+                "other small files, so the counters would count it twice. Name other files."
+            )
+    parts = parts_of(list(files.values()))
     name = manifest.counted or counted.count(
         tracking, prepared, parts, splits.train.segments, cluster
     )

@@ -7,10 +7,13 @@ from unittest.mock import patch
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 from clickrank.jobs.train import train
 from clickrank.pipeline.checkpoints.index import FORMERLY_FIXED, Checkpoints
+from clickrank.pipeline.checkpoints.shards import LocalShards
 from clickrank.pipeline.training import loop
+from clickrank.pipeline.training.averaging import WeightAverage
 from clickrank.pipeline.training.model import ShardedModel
 from tests.support.data import job_of
 from tests.support.logs import configured, small
@@ -91,6 +94,16 @@ def test_validation_keeps_the_mean_of_the_weights_and_training_goes_on_without_i
     assert mean["network/bias"] == pytest.approx(np.mean(seen[21::2]), abs=1e-6)
     for key in ("network/bias", "tables/user/weight"):
         assert (mean[f"other/{key}"] == last[key]).all() and (mean[key] != last[key]).any()
+
+
+def test_tied_weights_come_back_from_their_mean():
+    state = dict.fromkeys(["network/a", "network/b"], LocalShards.whole(weight := torch.ones(2)))
+    (average := WeightAverage(state)).add(state, 1)
+    weight.fill_(3)
+    average.add(state, 2)
+    for expected in (2, 3):
+        average.swap(state)
+        assert weight.tolist() == [expected] * 2
 
 
 def test_a_model_of_an_earlier_release_goes_on_with_its_full_crosses(log, tmp_path):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from clickrank.jobs.train import train
 from clickrank.pipeline import storage
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.job import for_evaluation
+from clickrank.pipeline.preprocessing import scan
 from clickrank.pipeline.preprocessing.manifest import REJECTS, parts_of, prepared_folder
 from clickrank.pipeline.sources import RawFile, packs
 from tests.support.data import job_of, manifest_of, prepared
@@ -129,6 +131,22 @@ def test_a_run_on_a_store_goes_on_after_some_of_a_pack_has_expired(tmp_path, s3)
     assert second["train"]["steps"] == 2 * first["train"]["steps"]
 
 
+def test_a_pack_that_is_too_large_once_encoded_is_halved(tmp_path):
+    logs = write_files(tmp_path / "logs")
+    whole = all_that_is_prepared(small(logs, tmp_path / "whole"))
+    with patch.object(scan, "HELD_PACK_BYTES", 50_000):
+        assert all_that_is_prepared(config := small(logs, tmp_path / "halved")) == whole
+    assert 1 < len(parts_of(manifest_of(config).files)) < 20
+
+
+def test_counters_refuse_a_file_that_is_both_packed_and_named_alone(tmp_path):
+    logs = write_files(tmp_path / "logs")
+    counted = {"data__time": "time", "features": {"sparse": ["user"], "counters": [{"by": "item"}]}}
+    train(small(logs, tmp_path / "out", **counted))
+    with pytest.raises(UserError, match=r"3\.csv is in two splits"):
+        for_evaluation(small(logs, tmp_path / "out", data__test=str(logs / "3.csv"), **counted))
+
+
 def test_a_run_that_began_with_no_packs_is_prepared_again_without_them(tmp_path):
     logs, output = write_files(tmp_path / "logs"), tmp_path / "out"
     with one_by_one():
@@ -137,6 +155,7 @@ def test_a_run_that_began_with_no_packs_is_prepared_again_without_them(tmp_path)
     for file in recorded["splits"]["train"]:
         del file["pack"], file["packed_in"], file["fingerprint"]
     path.write_text(json.dumps(recorded))
-    shutil.rmtree(output / "prepared")
-    second = train(small(logs, output, train__epochs=2))
-    assert second["train"]["steps"] == 2 * first["train"]["steps"]
+    for epochs in (2, 3):
+        shutil.rmtree(output / "prepared")
+        later = train(small(logs, output, train__epochs=epochs, train__patience=9))
+        assert later["train"]["steps"] == epochs * first["train"]["steps"]

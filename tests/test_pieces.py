@@ -14,13 +14,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickrank.pipeline import cluster as cluster_module
 from clickrank.pipeline.cluster import WORTH_THREADS_BYTES, Cluster
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.encoding.columns import Column
 from clickrank.pipeline.encoding.encoder import Encoder
 from clickrank.pipeline.errors import UserError
+from clickrank.pipeline.job import preprocess
+from clickrank.pipeline.preprocessing import counts
 from clickrank.pipeline.preprocessing.scan import Scan
 from clickrank.pipeline.sources import delimited, find_files, records, text
+from tests.support.data import job_of
+from tests.support.logs import small
 
 ENCODER = Encoder(
     written=FileFormat(),
@@ -166,3 +171,15 @@ def test_both_csv_parsers_give_the_same_cells_and_faults(tmp_path, lines, newlin
     with patch.object(delimited, "FEWEST_PLAIN_BYTES", 0):
         by_polars = scan(path, 1000, 9)
     assert by_polars == scan(path, 1000, 9)
+
+
+def test_counting_moves_to_ray_if_its_first_task_shows_that_the_counts_are_large(log, tmp_path):
+    expected = job_of(small(log, tmp_path / "here")).fitted
+    with (
+        patch.object(cluster_module, "MOST_HELD_BYTES", 1),
+        patch.object(counts, "MOST_HELD_BYTES", 1),
+        Cluster() as cluster,
+    ):
+        found = preprocess(small(log, tmp_path / "on-ray"), cluster).fitted
+        assert cluster.on_ray
+    assert found.checksum == expected.checksum

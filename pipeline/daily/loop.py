@@ -90,7 +90,9 @@ class DailyLoop:
         """A digest of all, apart from a day's own files, that its verdict depends on."""
         unplaced: Any = {"output": True, "data": {"train", "prepared"}, "sweep": True}
         generation = self._current.generation if self._current else None
-        return storage.digest(self._config.model_dump(mode="json", exclude=unplaced), generation)
+        # Without the defaults, a release that adds a key leaves every verdict standing.
+        given = self._config.model_dump(mode="json", exclude=unplaced, exclude_defaults=True)
+        return storage.digest(given, generation)
 
     def take_days(
         self, accept: Collection[str] = (), retrain: Collection[str] = (), quiet: bool = False

@@ -51,6 +51,7 @@ class Counts:
             pieces.append(_count(fields, *tasks.pop(0)))
             distinct = sum(len(c.hashes) for own in pieces[0][:-1] for c in own.values())
             cluster.expect(0, held_bytes=distinct * BYTES_AN_ID * (len(tasks) + 1))
+            pieces = [list(map(cluster.share, pieces[0]))]
         shared = cluster.share(fields)
         tables = list(dict.fromkeys(field.table for field in fields.tallied))
         pieces += [cluster.submit(_count, shared, *task, results=ranges + 1) for task in tasks]

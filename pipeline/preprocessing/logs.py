@@ -96,11 +96,14 @@ def prepare(config: Config, cluster: Cluster, earlier: EarlierRun | None = None)
 
 
 def _packs(logs: Logs, earlier: EarlierRun | None) -> list[list[RawFile]]:
-    """A pack lies within one split. A run that began with no packs must keep the parts it had."""
+    """A pack lies within one split. A run that goes on must get the same parts as it had before."""
     identities = {file.uri: storage.identity(file.uri) for own in logs.values() for file in own}
     uses = Counter(identities[file.uri] for own in logs.values() for file in own)
-    unpacked = earlier and not (earlier.manifest and any(f.pack for f in earlier.manifest.files))
-    alone = {uri for uri, identity in identities.items() if unpacked or uses[identity] > 1}
+    alone = {uri for uri, identity in identities.items() if uses[identity] > 1}
+    if earlier and earlier.manifest:
+        alone |= {file.uri for file in earlier.manifest.files if not file.pack}
+    if earlier and not (earlier.manifest and any(file.pack for file in earlier.manifest.files)):
+        alone |= {file.uri for file in logs.get("train", []) + logs.get("valid", [])}
     packs = {pack[0].uri: pack for own in logs.values() for pack in packs_of(own, alone)}
     return list(packs.values())
 

@@ -67,8 +67,8 @@ class PreparedFile(BaseModel):
     parts: list[Part]
     """Small files share their parts, which are then listed under the first of those files alone."""
     pack: str | None = None
-    """A digest of the files that were prepared together. It is None in a record of a release that
-    packed none."""
+    """A digest of the files that were prepared together, which is empty for a file by itself. It
+    is None in a record of a release that packed none."""
     packed_in: list[str] = []
     """The names of the parts that hold its rows, if it shares them with other files."""
     fingerprint: str | None = None

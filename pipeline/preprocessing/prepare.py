@@ -83,7 +83,8 @@ def prepare_files(
 
 def _digest(pack: list[RawFile]) -> str:
     """A table never changes a file that it has written, so the time of such a file is left out."""
-    return storage.digest([(f.uri, f.size, f.revision or f.modified_ns) for f in pack])
+    members = [(file.uri, file.size, file.revision or file.modified_ns) for file in pack]
+    return storage.digest(members) if len(pack) > 1 else ""
 
 
 def _scan_into(

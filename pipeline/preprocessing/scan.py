@@ -19,6 +19,7 @@ from clickrank.pipeline.sources.packs import BYTES_OF_OPENING, read_pack, text_b
 
 REJECT_TEXT_CHARS = 1000
 SMALL_FILES_A_TASK = 64
+HELD_PACK_BYTES = 192 << 20
 FILE_WORK = 512 << 10  # opening a file and writing its part takes as long as this much text
 
 
@@ -176,13 +177,16 @@ def _run(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
 
 
 def _encoded_pack(scan: Scan, files: list[RawFile]) -> list[Encoded]:
-    """Gives nothing unless all the rows are good."""
+    """Gives nothing unless all the rows are good, and fit in memory once exploded and joined."""
     with suppress(UserError, BadLine):
         chunk = read_pack(files, scan.encoder.written, scan.wanted)
         if chunk and not scan.encoder.lacking(chunk.unfound):
-            context = scan.encoder.context(chunk.hints)
-            pairs = list(scan.encoder.encode_logged(chunk.frame, context, scan.also))
-            return [] if context.problems else [Encoded(chunk, *pair, []) for pair in pairs]
+            context, encoded, size = scan.encoder.context(chunk.hints), [], 0.0
+            for rows, table in scan.encoder.encode_logged(chunk.frame, context, scan.also):
+                if (size := size + rows.frame.estimated_size() + table.nbytes) > HELD_PACK_BYTES:
+                    return []
+                encoded.append(Encoded(chunk, rows, table, []))
+            return [] if context.problems else encoded
     return []
 
 

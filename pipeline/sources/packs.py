@@ -50,7 +50,7 @@ def packs_of(files: Sequence[RawFile], alone: Collection[str] = ()) -> Iterator[
     """
 
     def place(file: RawFile) -> tuple[bool, str]:
-        return is_small(file) and file.uri not in alone, storage.parent_of(file.uri)
+        return is_small(file), storage.parent_of(file.uri)
 
     for (small, _), alike in groupby(files, place):
         run = list(alike)
@@ -61,7 +61,8 @@ def packs_of(files: Sequence[RawFile], alone: Collection[str] = ()) -> Iterator[
         for at, file in enumerate(run, 1):
             size += (own := text_bytes(file) + BYTES_OF_OPENING)
             draw = xxhash.xxh3_64_intdigest(storage.name_of(file.uri).encode()) / 2**64
-            if at == len(run) or size >= MOST_PACK_BYTES or draw < own / USUAL_PACK_BYTES:
+            is_last = at == len(run) or file.uri in alone or run[at].uri in alone
+            if is_last or size >= MOST_PACK_BYTES or draw < own / USUAL_PACK_BYTES:
                 yield run[first:at]
                 first, size = at, 0
 

@@ -40,10 +40,12 @@ class WeightAverage:
             mean.copy_(live) if count == 1 else mean.lerp_(live.to(mean), 1 / count)
 
     def swap(self, state: State) -> None:
-        for live, other in self._pairs(state):
-            held = live.to(other, copy=True)
+        """A head may tie two keys to one tensor, so all are read before any is written."""
+        pairs = self._pairs(state)
+        held = [live.to(other, copy=True) for live, other in pairs]
+        for (live, other), was_live in zip(pairs, held, strict=True):
             live.copy_(other)
-            other.copy_(held)
+            other.copy_(was_live)
 
     def beside(self, state: State) -> State:
         """The second set, for a checkpoint to store or load along with the model's `state`."""
