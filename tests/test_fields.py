@@ -245,10 +245,9 @@ def test_held_out_files_that_the_training_glob_matches_are_not_trained_on(tmp_pa
 def test_downsampling_keeps_every_click_and_only_touches_training_rows(log, tmp_path):
     whole = job_of(small(log, tmp_path)).splits
     sampled = job_of(small(log, tmp_path, data__keep_negatives=0.25)).splits
-    assert (sampled.train.clicks, sampled.valid, sampled.test) == (
-        whole.train.clicks,
-        whole.valid,
-        whole.test,
+    assert sampled.train.clicks == whole.train.clicks
+    assert sampled.model_dump(include={"valid", "test"}) == whole.model_dump(
+        include={"valid", "test"}
     )
     assert sampled.train.rows + sampled.train.sampled_out == whole.train.rows
     share = (sampled.train.rows - whole.train.clicks) / (whole.train.rows - whole.train.clicks)

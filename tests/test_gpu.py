@@ -135,9 +135,8 @@ def test_a_step_reads_nothing_back_and_its_operations_do_not_grow_with_the_featu
             "dense": ["price"],
             "sparse": [{"name": f"n{i}", "column": "user"} for i in range(number)],
         }
-        job, layout, batch = first_batch(
-            small(log, tmp_path / str(number), model__name=model, features=features, **HARD)
-        )
+        given = {"model__name": model, "model__cross_rank": 4, "features": features, **HARD}
+        job, layout, batch = first_batch(small(log, tmp_path / str(number), **given))
         objective = Objective(
             build_network(job.config.model, layout).to("meta"),
             layout,
