@@ -67,14 +67,13 @@ def choose(
     if not given.batch_size and _batch_size(rows, LARGEST_BATCH) > batch:
         gpus = devices.gpu_count(given) if gpus is None else gpus  # this takes seconds
         batch = _batch_size(rows, _within(gpus * MOST_ROWS_A_GPU, batch, LARGEST_BATCH))
-    epochs, steps = given.epochs or _epochs(rows), -(-rows // batch)
-    if quick and not given.epochs:
-        epochs = min(epochs, max(EPOCHS_WITH_A_GAIN, FEWEST_STEPS // steps))
+    epochs, steps = given.epochs or _epochs(rows, batch, quick), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     validate_every = -(-steps // validations)
     accumulator = round(max(3, 20_000 / rarer_class), 1)
     if train.aggregated:
-        wanted = min(_epochs(shown) * shown // _batch_size(shown), STEPS_ON_AGGREGATED_ROWS)
+        passes = _epochs(shown, expanded_batch := _batch_size(shown), quick)
+        wanted = min(passes * shown // expanded_batch, STEPS_ON_AGGREGATED_ROWS)
         epochs = given.epochs or max(epochs, wanted // steps)
         validate_every = max(validate_every, epochs * steps // MOST_EPOCHS)
         # The loss is divided by a row's mean impressions, and Adagrad sums squares of it.
@@ -117,8 +116,9 @@ def _norm_slices(batch: int) -> int:
     return math.gcd(batch, 1 << (wanted.bit_length() - 1))
 
 
-def _epochs(rows: int) -> int:
-    return _within(round(ROWS_TO_TRAIN_ON / rows), 1, MOST_EPOCHS)
+def _epochs(rows: int, batch: int, quick: bool) -> int:
+    enough = max(EPOCHS_WITH_A_GAIN, FEWEST_STEPS // -(-rows // batch)) if quick else MOST_EPOCHS
+    return _within(round(ROWS_TO_TRAIN_ON / rows), 1, min(enough, MOST_EPOCHS))
 
 
 def _within(value: int, low: int, high: int) -> int:

@@ -13,6 +13,7 @@ from clickrank.pipeline.checkpoints.checkpointer import Checkpointer
 from clickrank.pipeline.checkpoints.index import Trained, Validation
 from clickrank.pipeline.checkpoints.lease import Lease
 from clickrank.pipeline.config.metrics import loss_metric
+from clickrank.pipeline.defaults import MOST_EPOCHS
 from clickrank.pipeline.errors import Interrupted, NotFinite
 from clickrank.pipeline.evaluation.live import Scalars
 from clickrank.pipeline.preprocessing.split import Split
@@ -125,7 +126,9 @@ class Trainer:
         if self._settings.average_weights and self._valid.rows and at.step > epoch:
             every = self._settings.validate_every or self._planned
             validation = min(-(-at.step // every) * every, self._planned)
-            if is_sampled(at.step, validation, min(every, epoch)):
+            # An aggregated log has many short epochs, of which one would be too few to average.
+            window = min(every, max(epoch, self._planned // MOST_EPOCHS))
+            if is_sampled(at.step, validation, window):
                 at.averaged += 1
                 self._model.average.add(self._model.state(), at.averaged)
 

@@ -25,14 +25,14 @@ def schedule(settings: TrainSettings, step: int, planned_steps: int) -> float:
     return decays.get(settings.decay, 1.0)
 
 
-def ramp_steps(layout: Layout, planned_steps: int) -> int:
+def ramp_steps(layout: Layout, epoch_steps: int) -> int:
     """Over how many steps the rate of new tables should rise to its full value.
 
     Adagrad's first steps move every weight by the whole rate, however small its gradient. With
     many ids in a row those moves add up, and FM's loss on 45 fields started at 25.
     """
     ids = round(sum(field.mean_length for field in layout.fields if field.penalized))
-    return min(ids, LONGEST_RAMP, planned_steps // 4) if ids > IDS_WITHOUT_A_RAMP else 0
+    return min(ids, LONGEST_RAMP, epoch_steps) if ids > IDS_WITHOUT_A_RAMP else 0
 
 
 class Optimizers:

@@ -61,8 +61,7 @@ def _trainer(
         model.initialise()
         if job.start_from:
             warm_start(job, job.start_from, model, checkpointer)
-    planned = dataloader.train.steps * (job.config.train.epochs or 1)
-    fresh = Progress(ramp_steps=0 if job.start_from else ramp_steps(model.layout, planned))
+    ramp = 0 if job.start_from else ramp_steps(model.layout, dataloader.train.steps)
     trained = Trained(
         config=job.config,
         chosen=job.chosen,
@@ -74,7 +73,7 @@ def _trainer(
         placements=model.placements,
         kernels=model.kernels,
         adjacent_blocks=dataloader.train.adjacent_blocks,
-        progress=resumed.trained.progress if resumed else fresh,
+        progress=resumed.trained.progress if resumed else Progress(ramp_steps=ramp),
     )
     ranks = model.ranks
     progress.say(
