@@ -8,6 +8,11 @@ from clickrank.models.settings import ModelSettings
 from clickrank.models.sharing import hidden_layers
 
 
+def depth_of(settings: ModelSettings) -> int:
+    """A run always sets the number of cross layers, but a head may also be built by itself."""
+    return 2 if settings.cross_layers is None else settings.cross_layers
+
+
 class CrossNetwork(nn.Module):
     """A stack of cross layers, [batch, width] -> [batch, width]. DCN and DCN-v2 differ in this."""
 
@@ -66,7 +71,7 @@ class DCN(Head):
     @staticmethod
     def cross_network(width: int, settings: ModelSettings) -> CrossNetwork:
         normalized = settings.structure == "stacked" and bool(settings.batch_norm and settings.mlp)
-        return VectorCross(width, settings.cross_layers or 0, normalized)
+        return VectorCross(width, depth_of(settings), normalized)
 
     @classmethod
     def needs(cls, settings: ModelSettings, fields: int) -> Needs:

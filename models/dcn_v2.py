@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from clickrank.models.dcn import DCN, CrossNetwork
+from clickrank.models.dcn import DCN, CrossNetwork, depth_of
 from clickrank.models.head import Inputs, Shape
 from clickrank.models.settings import ModelSettings
 
@@ -48,7 +48,7 @@ class MatrixCross(CrossNetwork):
                 return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             return nn.Linear(width, width)
 
-        self.layers = nn.ModuleList(layer() for _ in range(settings.cross_layers or 0))
+        self.layers = nn.ModuleList(layer() for _ in range(depth_of(settings)))
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
