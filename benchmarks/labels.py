@@ -64,14 +64,18 @@ def census():
             add_means(table, sharing, results)
 
 
-def kuairand():
+def kuairand_with_side_tables():
     folder = SHARED / "data/kuairand-pure"
-    WORK.mkdir(parents=True, exist_ok=True)
     log = pl.read_parquet(folder / "log.parquet")
     for name, key in (("user_features", "user_id"), ("video_features_basic", "video_id")):
         side = pl.read_csv(folder / f"{name}_pure.csv.gz", infer_schema_length=None)
         log = log.join(side, key, how="left", maintain_order="left")
-    log.write_parquet(path := WORK / "kuairand.parquet")
+    return log
+
+
+def kuairand():
+    WORK.mkdir(parents=True, exist_ok=True)
+    kuairand_with_side_tables().write_parquet(path := WORK / "kuairand.parquet")
 
     def with_labels(labels):
         split = {"valid": "2022-05-05", "test": "2022-05-07"}

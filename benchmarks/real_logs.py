@@ -10,7 +10,7 @@ import polars as pl
 
 from benchmarks.accuracy import SPLITS, movielens_folder
 from benchmarks.counters import located, recipes
-from benchmarks.labels import CENSUS_NUMBERS
+from benchmarks.labels import CENSUS_NUMBERS, kuairand_with_side_tables
 from benchmarks.peers.common import COLUMNS, IDS, NUMBERS, Log
 from benchmarks.workload import SHARED, WORK
 
@@ -34,11 +34,7 @@ def census(_):
 
 
 def kuairand(_):
-    folder = SHARED / "data/kuairand-pure"
-    log = pl.read_parquet(folder / "log.parquet")
-    for name, key in (("user_features", "user_id"), ("video_features_basic", "video_id")):
-        side = pl.read_csv(folder / f"{name}_pure.csv.gz", infer_schema_length=None)
-        log = log.join(side, key, how="left", maintain_order="left")
+    log = kuairand_with_side_tables()
     numbers = ["duration_ms", "follow_user_num", "fans_user_num", "friend_user_num"]
     numbers += ["register_days"]
     ids = ["user_id", "video_id", "tab", "author_id", "user_active_degree", "upload_type"]

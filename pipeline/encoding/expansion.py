@@ -71,6 +71,11 @@ class Expansion(BaseModel):
         """The columns that are exploded."""
         return {found.column for found in self.explode.values()}
 
+    @property
+    def list_keys(self) -> set[str]:
+        """The keys under which a dict may give one of those, whether flat or nested."""
+        return {key for name in self.lists for key in (name, name.partition(".")[0])}
+
     def needed(self, names: Iterable[str]) -> tuple[list[str], list[str]]:
         """Returns the columns of this step that `names` depend on, and the log's own."""
         raw = dict.fromkeys([*names, *self.explode])

@@ -90,12 +90,11 @@ def _digest(pack: list[RawFile]) -> str:
 def _scan_into(
     journal: Journal, scan: Scan, packs: list[list[RawFile]], folder: str, cluster: Cluster
 ) -> None:
-    units: list[RawFile | list[RawFile]] = [pack if len(pack) > 1 else pack[0] for pack in packs]
-    cluster.expect(work_in(units))
+    cluster.expect(work_in(packs))
     saved, results, key = time.monotonic(), [], storage.digest(scan.encoder)
     digests = (digest for pack in packs for digest in [_digest(pack)] * len(pack))
     try:
-        for file, result, outcome in scan.run(units, cluster, "Preparing"):
+        for file, result, outcome in scan.run(packs, cluster, "Preparing"):
             results.append(result)
             if outcome:
                 names = {"encoder": key, "pack": next(digests)}

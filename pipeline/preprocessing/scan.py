@@ -88,7 +88,7 @@ class Scan:
 
         A list among the files is a pack. It raises at the first bad row beyond `max_bad_rows`.
         """
-        units = [unit for file in files for unit in self._units(file)]
+        units = [unit for pack in _as_packs(files) for unit in self._units(pack)]
         pieces = [piece for unit in units for piece in unit]
         task_results = cluster.map(_run_all, ((self, group) for group in _grouped(units)))
         outcomes = (outcome for results in task_results for outcome in results)
@@ -107,11 +107,11 @@ class Scan:
                 if last:
                     whole, bad_before = Outcome(), bad_before + len(whole.bad_rows)
 
-    def _units(self, file: RawFile | list[RawFile]) -> list[list[Piece]]:
-        """The pieces of a file one by one, or those of a pack all together."""
-        if isinstance(file, list):
-            return [[Piece(member, 0, member.size) for member in file]]
-        return [[piece] for piece in cut(file, self.encoder.written, self.piece_bytes)]
+    def _units(self, pack: list[RawFile]) -> list[list[Piece]]:
+        """The pieces of a lone file one by one, or those of several files all together."""
+        if len(pack) > 1:
+            return [[Piece(member, 0, member.size) for member in pack]]
+        return [[piece] for piece in cut(pack[0], self.encoder.written, self.piece_bytes)]
 
     def _check(self, file: RawFile, whole: Outcome, allowed: int) -> None:
         if len(whole.bad_rows) > allowed:
@@ -123,12 +123,16 @@ class Scan:
             raise UserError(f"{file.uri}, {whole.unit} {whole.fatal.line}: {whole.fatal.reason}.")
 
 
+def _as_packs(files: Sequence[RawFile | list[RawFile]]) -> list[list[RawFile]]:
+    return [file if isinstance(file, list) else [file] for file in files]
+
+
 def work_in(files: Sequence[RawFile | list[RawFile]]) -> int:
     """Estimates the work that tasks could share, in bytes of plain text.
 
     A single compressed file counts as no work, because only one task can read it.
     """
-    packs = [file if isinstance(file, list) else [file] for file in files]
+    packs = _as_packs(files)
     if len(packs) == 1 and packs[0][0].compression:
         return 0
     return sum(FILE_WORK + sum(text_bytes(f) + BYTES_OF_OPENING for f in pack) for pack in packs)

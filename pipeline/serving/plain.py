@@ -208,8 +208,7 @@ class PlainEncoder:
     ) -> _Plan | None:
         encoder, stacking, sent = self._encoder, self._stacking, common.union(keys)
         expansion = encoder.expansion
-        lists = {*expansion.lists, *(name.partition(".")[0] for name in expansion.lists)}
-        if encoder.format_1_rules or not (are_candidates or sent.isdisjoint(lists)):
+        if encoder.format_1_rules or not (are_candidates or sent.isdisjoint(expansion.list_keys)):
             return None
         if any(may_have(sent, column.source) for column in encoder.counted):
             return None

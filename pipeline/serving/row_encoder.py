@@ -99,7 +99,7 @@ class RowEncoder:
     def _listless(self, rows: Any, frame: pl.DataFrame) -> np.ndarray | bool:
         """The rows with no column for a list are candidates, even if they do not say which."""
         if isinstance(rows, Sequence) and self._lists:
-            keys = {*self._lists, *(name.partition(".")[0] for name in self._lists)}
+            keys = self._encoder.expansion.list_keys
             return np.array([keys.isdisjoint(row) for row in rows], bool)
         return self._lists.isdisjoint(frame.columns)
 

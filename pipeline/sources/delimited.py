@@ -1,7 +1,8 @@
 """Reads CSV and TSV, with every cell as text, so that only the encoder decides what a cell means.
 
-Arrow does the parsing. It fails on a whole buffer for one malformed record, so such a buffer is
-taken apart here, and parsed again without the records that are to blame.
+Polars parses a large buffer of plain, whole records, and Arrow any other. Arrow fails on a whole
+buffer for one malformed record, so such a buffer is taken apart here, and parsed again without the
+records that are to blame.
 """
 
 import re
