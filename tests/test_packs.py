@@ -1,15 +1,20 @@
 """Small files share prepared parts, and must give what they would give one by one."""
 
 import gzip
+import io
 import json
 import shutil
 from pathlib import Path
 from unittest.mock import patch
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
 
+import clickrank
+from clickrank.jobs import predict
 from clickrank.jobs.train import train
 from clickrank.pipeline import storage
 from clickrank.pipeline.errors import UserError
@@ -94,6 +99,70 @@ def test_small_files_of_any_format_share_a_part(tmp_path, ending):
     with one_by_one():
         apart = all_that_is_prepared(small(logs, tmp_path / "apart"))
     assert all_that_is_prepared(config) == apart
+
+
+JSON_FILES = [
+    b'{"clicked":1,"user":"a","price":1.5}\n{"clicked":0,"user":"b","price":2}\n',
+    b'{"clicked":0,"user":7}\r\n{"price":"3","clicked":1,"user":"c"}',
+    b'\xef\xbb\xbf{"clicked":1,"user":"d","price":null,"day":"x"}\n\n',
+    b"",
+    b'{"clicked":1,"User":"e","price":1}\n',
+    b'{"clicked":1,"user":"f","price":1}\n\n{"clicked":0,"user":"g","price":NaN}\n',
+    b'{"clicked":1,"user":"h","price":"cheap"}\n',
+    b'{"clicked":1,"user":"i",\n',
+    b'"price":1}\n',
+]
+ROWS = pl.DataFrame({"clicked": [1, 0], "user": ["a", None], "price": [1.5, None]})
+FRAMES = [
+    *(ROWS, ROWS.reverse(), ROWS[:1], ROWS[:0]),
+    ROWS.select("price", "clicked", "user"),
+    ROWS.rename({"user": "User"}),
+    ROWS.with_columns(user=pl.lit(7)),
+    ROWS.with_columns(pl.col("user").cast(pl.Categorical), day=pl.lit("x")),
+    ROWS.with_columns(price=pl.lit("cheap")),
+    ROWS.drop("price"),
+]
+
+
+def as_parquet(rows):
+    rows.write_parquet(content := io.BytesIO())
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@settings(max_examples=20)
+@given(st.data())
+def test_typed_files_that_differ_give_in_a_pack_what_they_give_apart(
+    tmp_path_factory, ending, data
+):
+    kinds = JSON_FILES if ending == "jsonl" else [*map(as_parquet, FRAMES), b"PAR1 cut short"]
+    files = data.draw(st.lists(st.sampled_from(kinds[:4] * 8 + kinds), min_size=8, max_size=9))
+    folder = tmp_path_factory.mktemp("packs")
+    (logs := folder / "logs/day=1").mkdir(parents=True)
+    for number, content in enumerate(files):
+        (logs / f"{number}.{ending}").write_bytes(content)
+    log = {"train": str(logs.parent), "label": "clicked", "max_bad_rows": 100}
+    given = {"data": log, "features": {"sparse": ["user", "day"], "dense": ["price"]}}
+    packed = all_that_is_prepared(configured(given, folder / "packed"))
+    with one_by_one():
+        assert packed == all_that_is_prepared(configured(given, folder / "apart"))
+
+
+def test_predict_scores_a_pack_as_it_would_its_files(tmp_path):
+    logs = write_files(tmp_path / "logs", "jsonl")
+    with (logs / "7.jsonl").open("a") as file:
+        file.write("not JSON\n")
+    train(small(logs, tmp_path / "out", data__max_bad_rows=1))
+    clickrank.export(tmp_path / "out/config.yaml", bundle := str(tmp_path / "bundle"))
+
+    def scores(name):
+        predict.main(bundle, str(logs), str(tmp_path / name), ["user"], 1, [])
+        return pl.read_parquet(tmp_path / name)
+
+    packed = scores("packed.parquet")
+    with one_by_one():
+        assert_frame_equal(packed, scores("apart.parquet"))
+    assert (len(packed), packed["probability"].null_count()) == (801, 1)
 
 
 def test_a_file_that_arrives_or_expires_changes_only_its_own_pack():

@@ -54,7 +54,7 @@ def scan(path, piece_bytes, tolerance=0, **written):
         Cluster() as cluster,
     ):
         cluster.expect(WORTH_THREADS_BYTES * (piece_bytes % 2))
-        results = list(job.run(find_files([str(path)], "log"), cluster, ""))
+        results = list(job.run([find_files([str(path)], "log")], cluster, ""))
     return [cell for _, cells, _ in results for cell in cells], [
         b.line for b in results[-1][2].bad_rows
     ]
@@ -132,7 +132,7 @@ def test_a_long_file_names_its_line_that_is_not_utf8(tmp_path):
     (tmp_path / "a.csv").write_bytes(b"y,x\n" + b"1,abc\n" * 9000 + b"1,\xe9\n" + b"0,d\n" * 9000)
     job = Scan(ENCODER, ENCODER.wanted, cells_of, 0)
     with pytest.raises(UserError, match=r"line 9002: .*not UTF-8"), Cluster() as cluster:
-        list(job.run(find_files([str(tmp_path / "a.csv")], "log"), cluster, ""))
+        list(job.run([find_files([str(tmp_path / "a.csv")], "log")], cluster, ""))
 
 
 @settings(max_examples=100)

@@ -91,15 +91,18 @@ def _scan_into(
     journal: Journal, scan: Scan, packs: list[list[RawFile]], folder: str, cluster: Cluster
 ) -> None:
     cluster.expect(work_in(packs))
-    saved, results, key = time.monotonic(), [], storage.digest(scan.encoder)
+    saved, key = time.monotonic(), storage.digest(scan.encoder)
     digests = (digest for pack in packs for digest in [_digest(pack)] * len(pack))
+    results: list[Written] = []
+    unfinished: list[Written] = []
     try:
         for file, result, outcome in scan.run(packs, cluster, "Preparing"):
-            results.append(result)
+            unfinished.append(result)
             if outcome:
-                names = {"encoder": key, "pack": next(digests)}
-                journal.add(_record(file, results, outcome, scan.encoder, folder, names))
-                results = []
+                results, unfinished = results if outcome.member else unfinished, []
+                journal.add(
+                    _record(file, results, outcome, scan.encoder, folder, key, next(digests))
+                )
             if time.monotonic() - saved > JOURNAL_EVERY_SECONDS:
                 storage.save(storage.join(folder, JOURNAL), journal)
                 saved = time.monotonic()
@@ -113,7 +116,8 @@ def _record(
     outcome: Outcome,
     encoder: Encoder,
     folder: str,
-    digests: dict[str, Any],
+    encoder_digest: str,
+    pack_digest: str,
 ) -> PreparedFile:
     parts, member = [part for result in results for part in result.parts], outcome.member
     seen: Counter[Any] = Counter()
@@ -147,5 +151,6 @@ def _record(
         parts=[] if member else parts,
         packed_in=[part.name for part in parts if len(results[0].fingerprints) > 1],
         fingerprint=results[0].fingerprints[member] if is_small(file) else None,
-        **digests,
+        encoder=encoder_digest,
+        pack=pack_digest,
     )

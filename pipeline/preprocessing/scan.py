@@ -58,7 +58,7 @@ class Outcome:
     fatal: RejectedRow | None = None
     absent: set[str] | None = None
     member: int = 0
-    """Files that were read as a pack all have the pack's result. This is the file's place in it."""
+    """The file's place in its pack. Only the first has a result, which is that of them all."""
 
 
 @dataclass
@@ -82,13 +82,13 @@ class Scan:
     """Adds columns to encoded rows. It may enter further problems, by logged row."""
 
     def run(
-        self, files: Sequence[RawFile | list[RawFile]], cluster: Cluster, title: str
+        self, packs: Sequence[list[RawFile]], cluster: Cluster, title: str
     ) -> Iterator[tuple[RawFile, Any, Outcome | None]]:
         """Yields each piece's file and result in order. A file's last piece also has its outcome.
 
-        A list among the files is a pack. It raises at the first bad row beyond `max_bad_rows`.
+        It raises at the first bad row beyond `max_bad_rows`.
         """
-        units = [unit for pack in _as_packs(files) for unit in self._units(pack)]
+        units = [unit for pack in packs for unit in self._units(pack)]
         pieces = [piece for unit in units for piece in unit]
         task_results = cluster.map(_run_all, ((self, group) for group in _grouped(units)))
         outcomes = (outcome for results in task_results for outcome in results)
@@ -123,16 +123,11 @@ class Scan:
             raise UserError(f"{file.uri}, {whole.unit} {whole.fatal.line}: {whole.fatal.reason}.")
 
 
-def _as_packs(files: Sequence[RawFile | list[RawFile]]) -> list[list[RawFile]]:
-    return [file if isinstance(file, list) else [file] for file in files]
-
-
-def work_in(files: Sequence[RawFile | list[RawFile]]) -> int:
+def work_in(packs: Sequence[list[RawFile]]) -> int:
     """Estimates the work that tasks could share, in bytes of plain text.
 
     A single compressed file counts as no work, because only one task can read it.
     """
-    packs = _as_packs(files)
     if len(packs) == 1 and packs[0][0].compression:
         return 0
     return sum(FILE_WORK + sum(text_bytes(f) + BYTES_OF_OPENING for f in pack) for pack in packs)
@@ -177,7 +172,8 @@ def _run(scan: Scan, pieces: list[Piece]) -> list[Outcome]:
         half = len(pieces) // 2
         return _run(scan, pieces[:half]) + _run(scan, pieces[half:])
     result, absent = scan.consumer(iter(encoded)), encoded[0].chunk.absent
-    return [Outcome(result, absent=absent, member=member) for member in range(len(pieces))]
+    others = (Outcome(absent=absent, member=member) for member in range(1, len(pieces)))
+    return [Outcome(result, absent=absent), *others]
 
 
 def _encoded_pack(scan: Scan, files: list[RawFile]) -> list[Encoded]:
@@ -185,12 +181,13 @@ def _encoded_pack(scan: Scan, files: list[RawFile]) -> list[Encoded]:
     with suppress(UserError, BadLine):
         chunk = read_pack(files, scan.encoder.written, scan.wanted)
         if chunk and not scan.encoder.lacking(chunk.unfound):
-            context, encoded, size = scan.encoder.context(chunk.hints), [], 0.0
-            for rows, table in scan.encoder.encode_logged(chunk.frame, context, scan.also):
-                if (size := size + rows.frame.estimated_size() + table.nbytes) > HELD_PACK_BYTES:
+            outcome, held, size = Outcome(), [], 0.0
+            for encoded in _encoded_chunk(scan, chunk, outcome):
+                size += encoded.rows.frame.estimated_size() + encoded.table.nbytes
+                if outcome.bad_rows or size > HELD_PACK_BYTES:
                     return []
-                encoded.append(Encoded(chunk, rows, table, []))
-            return [] if context.problems else encoded
+                held.append(encoded)
+            return held
     return []
 
 

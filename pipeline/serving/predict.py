@@ -30,6 +30,7 @@ from clickrank.pipeline.serving.scorer import Scorer
 from clickrank.pipeline.sources import RawFile, Wanted, mixed
 from clickrank.pipeline.sources.chunks import PIECE_BYTES
 from clickrank.pipeline.sources.hints import Hints
+from clickrank.pipeline.sources.packs import packs_of
 
 OURS = {b"clickrank": b"scores"}
 """The metadata that marks a Parquet file of scores, so that a later `predict` may replace it."""
@@ -128,12 +129,13 @@ def predict(
         (optional | {*made, *logged} - {*names}) - ({*keep} - {*made}),
     )
     wanted = replay.with_labels(wanted, events) if events else wanted
+    packs = list(packs_of(files))
     with Cluster() as cluster, tempfile.TemporaryDirectory(prefix="clickrank-") as scratch:
         sink = _Sink(os.path.join(scratch, "scores"), target.lower().endswith(".csv"))
         state = state_of(folder, bundle, verify=True)
         replayed = state and Replay(state, cluster)
         hold = partial(_waiting, keep)
-        if work_in(files) >= WORTH_RAY_BYTES and find_spec("ray"):
+        if work_in(packs) >= WORTH_RAY_BYTES and find_spec("ray"):
             cluster.start()
             score, piece_bytes = (
                 partial(_score_in_task, folder, bundle.model_dump_json()),
@@ -149,9 +151,9 @@ def predict(
         scan.extend = partial(replay.as_events, events) if events else None
         bad, absent = 0, None
         for file, results, outcome in scan.run(
-            files, cluster, "Reading" if replayed else "Scoring"
+            packs, cluster, "Reading" if replayed else "Scoring"
         ):
-            for result in results:
+            for result in results or ():
                 (replayed or sink).add(result)
             if outcome is None:
                 continue

@@ -31,6 +31,7 @@ from clickrank.pipeline.preprocessing.copies import row_hashes
 from clickrank.pipeline.preprocessing.scan import Encoded, Scan
 from clickrank.pipeline.preprocessing.split import side_by_side
 from clickrank.pipeline.sources import RawFile, Wanted, mixed
+from clickrank.pipeline.sources.packs import packs_of
 
 BYTES_A_BATCH = 64 << 20
 MARKS = [IS_EVENT, IS_RANKED]
@@ -168,8 +169,8 @@ def sampled(
     )
     with Cluster() as cluster:
         replay = Replay(state, cluster)
-        for _, tables, _ in scan.run(files, cluster, "Reading"):
-            for table in tables:
+        for _, tables, _ in scan.run(list(packs_of(files)), cluster, "Reading"):
+            for table in tables or ():
                 replay.add(Waiting(table))
         found = pa.concat_tables(replay.results(partial(_among, tracking.query_columns, asked)))
     # Rows that agree in the columns of the query have the same features.

@@ -1,8 +1,8 @@
 """Files that have a schema and groups of rows: Parquet, ORC, Arrow, Avro, and a table's files."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pkgutil import resolve_name
 
@@ -23,6 +23,12 @@ BATCH_BYTES = 8 << 20
 BATCH_ROWS = 32_768
 PEEKED_ROWS = 1000
 MOST_MAP_KEYS = 100
+PLAIN_TYPES = {
+    *(pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string(), pa.date32()),
+    *(pa.timestamp(unit, zone) for unit in ("ms", "us") for zone in (None, "UTC")),
+}
+UNREADABLE = (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
 class Columnar:
@@ -134,7 +140,7 @@ def open_columnar(file: RawFile, written: FileFormat) -> Iterator[Columnar]:
         else:
             with storage.open_file(file.uri) as stream:
                 yield resolve_name(str(known.columnar))(stream)
-    except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+    except UNREADABLE as error:
         raise UserError(
             f"{file.uri} is not a whole {known.title} file, or has a type that cannot be read: "
             f"{error}"
@@ -172,6 +178,27 @@ def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
         groups = [index for index, start in starts if piece.start <= start < piece.end]
         for frame in opened.frames(groups, paths, piece.limit):
             yield _chunk(frame, span, {n for n in map_keys if frame[n].null_count() == len(frame)})
+
+
+def read_together(contents: Sequence[bytes], wanted: Wanted, first_uri: str) -> Chunk | None:
+    """Reads small Parquet files of one schema in one call, if the wanted columns are plain.
+
+    Polars opens a file in a third of Arrow's time, and for those types it gives the same values.
+    """
+    with suppress(*UNREADABLE):
+        first, *others = footers = [pq.read_metadata(pa.BufferReader(own)) for own in contents]
+        schema = first.schema.to_arrow_schema()
+        paths, _ = nested.resolve(schema, wanted, first_uri)
+        if all(footer.schema.equals(first.schema) for footer in others) and all(
+            len(path) == 1 and nested.item_type(schema.field(path[0]).type) in PLAIN_TYPES
+            for path in paths.values()
+        ):
+            rows = pl.scan_parquet(list(contents), parallel="none", hive_partitioning=False)
+            rows = rows.select(pl.nth(schema.names.index(p[0])).alias(n) for n, p in paths.items())
+            chunk = _chunk(rows.collect().rechunk(), (0, 0), set())
+            chunk.file_rows = [footer.num_rows for footer in footers]
+            return chunk if len(chunk.frame) == sum(chunk.file_rows) else None
+    return None
 
 
 def _chunk(frame: pl.DataFrame, span: tuple[int, int], absent: set[str]) -> Chunk:

@@ -6,7 +6,7 @@ there are added to the schema that Arrow uses for the next buffer.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -28,8 +28,12 @@ Paths = dict[str, tuple[str, ...]]
 
 def first_records(text: Text) -> list[dict[str, Any]]:
     """Parses the file's first lines, and skips those that are not JSON objects."""
+    return list(_first_records(text))
+
+
+def _first_records(text: Text) -> Iterator[dict[str, Any]]:
     lines = text.head[text.start :].split(text.newline, SAMPLE_LINES)[:SAMPLE_LINES]
-    return [record for record in map(_parse_line, lines) if isinstance(record, dict)]
+    return (record for record in map(_parse_line, lines) if isinstance(record, dict))
 
 
 def paths_of(records: list[dict[str, Any]]) -> Paths:
@@ -37,13 +41,17 @@ def paths_of(records: list[dict[str, Any]]) -> Paths:
     return {".".join(path): path for record in records for path in dicts.paths_in(record)}
 
 
-def _resolve(records: list[dict[str, Any]], names: list[str], uri: str) -> Paths:
+def _resolve(records: Iterable[dict[str, Any]], names: list[str], uri: str) -> Paths:
     """Finds the path of keys for each wanted name.
 
     A field may be absent from the first records and appear later, so an unknown name is not an
     error. Its path is taken to be the name split at its dots.
     """
-    known = paths_of(records)
+    known, wanted = dict[str, tuple[str, ...]](), set(names)
+    for record in records:
+        known |= paths_of([record])
+        if wanted <= known.keys():
+            return {name: known[name] for name in names}
     matched = match_columns(Wanted(names, optional=frozenset(names)), list(known), uri)
     return {n: known[matched[n]] if n in matched else tuple(n.split(".")) for n in names}
 
@@ -66,6 +74,26 @@ def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
         parser.learn(first)
         for buffer, span in text.buffers(piece, text.start, text.line_ends):
             yield parser.chunk(buffer, span)
+
+
+def read_together(texts: Sequence[Text], wanted: Wanted, first_uri: str) -> Chunk | None:
+    """Parses small files in one call, if they all name the wanted fields alike.
+
+    It gives None if any line is out of the ordinary.
+    """
+    paths = _resolve(first := first_records(texts[0]), wanted.names, first_uri)
+    bodies = []
+    for text in texts:
+        own = _resolve(_first_records(text), wanted.names, first_uri)
+        if not (text.is_whole and text.newline == b"\n" and own == paths):
+            return None
+        body = text.head[text.start :].strip(b"\r\n")
+        bodies.append(body and body + b"\n")
+    parser = _Parser(paths, b"\n")
+    parser.learn(first)
+    chunk = parser.chunk(buffer := b"".join(bodies), (0, len(buffer)))
+    chunk.file_rows = [body.count(b"\n") for body in bodies]
+    return None if chunk.problems or len(chunk.frame) != sum(chunk.file_rows) else chunk
 
 
 class _Parser:

@@ -15,7 +15,7 @@ import xxhash
 
 from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import FileFormat
-from clickrank.pipeline.sources import delimited, read_piece
+from clickrank.pipeline.sources import columnar, delimited, json_lines, read_piece
 from clickrank.pipeline.sources.chunks import Chunk, Partitioned, Piece, Wanted
 from clickrank.pipeline.sources.files import RawFile
 from clickrank.pipeline.sources.formats import kind_of
@@ -73,11 +73,24 @@ def read_pack(files: Sequence[RawFile], written: FileFormat, wanted: Wanted) -> 
     It gives None unless the files are written alike and are free of faults. The chunk cannot trace
     a row to its line, so the caller must read the files one by one to report a bad row.
     """
-    if all(kind_of(file, written) == "csv" for file in files):
+    needed, kinds = Partitioned.of(files[0], wanted), {kind_of(file, written) for file in files}
+    uri, found = files[0].uri, None
+    if kinds in ({"csv"}, {"jsonl"}):
         texts = _for_each(partial(_text, written=written), files)
-        needed = Partitioned.of(files[0], wanted)
-        found = delimited.read_together(texts, written, needed.wanted, files[0].uri)
-        return found and needed.filled(found)
+        if kinds == {"csv"}:
+            found = delimited.read_together(texts, written, needed.wanted, uri)
+            return found and needed.filled(found)
+        found = json_lines.read_together(texts, needed.wanted, uri)
+        # A folder's key stands in only for the files that lack such a field.
+        if found and any(found.frame[n].has_nulls() for n in set(needed.constants) - found.absent):
+            found = None
+    elif kinds == {"parquet"} and not any(file.in_table for file in files):
+        contents = _for_each(lambda file: storage.read(file.uri).to_pybytes(), files)
+        found = columnar.read_together(contents, needed.wanted, uri)
+    return needed.filled(found) if found else _read_apart(files, written, wanted)
+
+
+def _read_apart(files: Sequence[RawFile], written: FileFormat, wanted: Wanted) -> Chunk | None:
     by_file = _for_each(partial(_chunks, written=written, wanted=wanted), files)
     chunks = [chunk for own in by_file for chunk in own]
     first = chunks[0] if chunks else None
