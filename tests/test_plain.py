@@ -38,8 +38,9 @@ def context_of(missing):
 
 
 @settings(max_examples=300)
-@given(st.lists(PLAIN_IDS, min_size=1, max_size=6), MISSING)
-def test_plain_ids_are_hashed_as_the_parser_hashes_them(values, missing):
+@given(st.lists(PLAIN_IDS, min_size=1, max_size=6), MISSING, st.sampled_from([1, 1, 2001]))
+def test_plain_ids_are_hashed_as_the_parser_hashes_them(values, missing, repeats):
+    values *= repeats
     found = ids.hash_plain_values(values, context := context_of(missing))
     with patch.object(ids, "FEW_CELLS", 0):
         (expected,) = ids.hash_ids([mixed.from_values("id", values)], context)

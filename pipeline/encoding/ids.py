@@ -19,7 +19,8 @@ from clickrank.pipeline.encoding.hashing import combine
 
 BOOLEANS = [("true", "True", "TRUE"), ("false", "False", "FALSE")]
 """The spellings of each boolean. The first is canonical, and is how a typed boolean is spelled."""
-FEW_CELLS = 500
+FEW_CELLS, FEW_TEXTS = 500, 2000
+"""Python hashes this many faster than Polars, starting from a column and from a list."""
 PLAIN_TYPES = {str, int, bool, NoneType}
 UNTIDY = re.compile(rb"\0(?: |(?<= \0)|-?[0-9]+\.0+\0)")
 """Finds, among texts with a NUL before and after each, any that `tidied` would change."""
@@ -98,19 +99,22 @@ def hash_plain_values(values: list[Any], context: ParseContext) -> np.ndarray | 
     """Gives what `hash_ids` would for Python's own text, integers, booleans and None.
 
     It gives None if there is any other value. A call to Polars takes tens of microseconds however
-    few its cells, so this leaves Polars out, unless some text must be tidied.
+    few its cells, so for a few this leaves Polars out, unless some text must be tidied.
     """
     types, texts = set(map(type, values)), values
     # A boolean is spelled as one of its synonyms here, which `data.missing` could tell apart.
     if not types <= PLAIN_TYPES or (bool in types and context.written.missing):
         return None
     try:
-        texts = list(map({None: ""}.get, texts, texts)) if NoneType in types else texts
-        texts = texts if types <= {str, NoneType} else list(map(str, texts))
+        if not types <= {str, NoneType}:
+            texts = ["" if value is None else str(value) for value in values]
+        if len(texts) > FEW_TEXTS:
+            return hash_text(pl.Series(texts, dtype=pl.String), context)
+        texts = [text or "" for text in texts] if NoneType in types else texts
         joined = "\0".join(["", *texts, ""]).encode()
     except ValueError:  # an integer of thousands of digits, or text that is not Unicode
         return None
-    if (b" " in joined or b".0" in joined) and UNTIDY.search(joined):
+    if (b" " in joined or (b"." in joined and b".0" in joined)) and UNTIDY.search(joined):
         spelled = [text.encode() for text in tidied(pl.Series(texts), context.format_1_rules)]
     elif len(spelled := joined.split(b"\0")[1:-1]) != len(texts):
         return None

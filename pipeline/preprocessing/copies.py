@@ -9,7 +9,7 @@ draws, and are split like any others. Copies show in three ways that chance cann
 - The rows that occur many times are all of the rarer class, which is what oversampling leaves.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,17 +77,23 @@ def refuse_copied_files(files: Iterable[PreparedFile]) -> None:
     """Raises if two files have the same prepared rows. Two names of one file are not copies."""
     first_with: dict[object, str] = {}
     for file in files:
-        varied = max((part.distinct_rows or 0 for part in file.parts), default=0)
-        own_parts = not file.packed_in and _is_distinctive(varied, file.clicks, file.rows)
-        for key in filter(
-            None, [file.fingerprint, own_parts and (*(p.content for p in file.parts),)]
-        ):
+        for key in _signatures(file):
             first = first_with.setdefault(key, file.uri)
             if first != file.uri and storage.identity(first) != storage.identity(file.uri):
                 raise UserError(
                     f"{file.uri} is a copy of {first}: they have the same {file.rows:,} rows. A "
                     "model would be judged on rows that it was trained on. Leave one of them out."
                 )
+
+
+def _signatures(file: PreparedFile) -> Iterator[object]:
+    """What a copy would share with the file. A small file has a fingerprint, and any file that is
+    not in a pack has the contents of its parts."""
+    if file.fingerprint:
+        yield file.fingerprint
+    varied = max((part.distinct_rows or 0 for part in file.parts), default=0)
+    if file.parts and not file.packed_in and _is_distinctive(varied, file.clicks, file.rows):
+        yield tuple(part.content for part in file.parts)
 
 
 def _is_distinctive(distinct_rows: int, clicks: int, rows: int) -> bool:
@@ -228,9 +234,12 @@ def _sample(
     step = max(-(-(held_rows or rows) // SAMPLE_ROWS), (rows + held_rows) // MOST_SAMPLE_ROWS)
     first, second = (_hashes(folder, side, step, cluster) for side in (segments, held_out))
     hashes, labels = np.hstack([first, second])
-    distinct, places, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-    held = np.bincount(places[first.shape[1] :], minlength=len(distinct))
-    return DistinctRows(sizes, np.bincount(places, labels).astype(int)), held
+    # Sorting bare numbers is several times as fast as sorting indexes, so each row's side and
+    # label take the place of the two lowest bits of its hash.
+    marked = np.sort(hashes & ~3 | labels << 1 | (np.arange(len(hashes)) >= first.shape[1]))
+    groups = np.cumsum(np.diff(marked >> 2, prepend=marked[:1] >> 2) != 0)
+    clicks, held = (np.bincount(groups, marked >> bit & 1).astype(int) for bit in (1, 0))
+    return DistinctRows(np.bincount(groups), clicks), held
 
 
 def _hashes(folder: str, segments: Sequence[Segment], step: int, cluster: Cluster) -> np.ndarray:

@@ -93,7 +93,7 @@ def merge(many: Sequence[Counted]) -> Counted:
     if len(many) == 1:
         return many[0]
     hashes = np.concatenate([counted.hashes for counted in many])
-    order = np.argsort(hashes)
+    order = np.argsort(hashes, kind="stable")  # this kind merges runs that are sorted already
     hashes, counts = hashes[order], np.concatenate([counted.counts for counted in many])[order]
     firsts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]])[: len(hashes)])
     return Counted(hashes[firsts], np.add.reduceat(counts, firsts))

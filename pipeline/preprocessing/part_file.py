@@ -50,7 +50,10 @@ class PartFile:
                 source, footer = pa.BufferReader(fetched.content), fetched.footer
             else:
                 source, footer = storage.open_file(uri), _footer(uri) if group.of > 1 else None
-            self._file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True)
+            # Buffering would hand each small read to another thread, and wait for it.
+            self._file = pq.ParquetFile(
+                source, metadata=footer, pre_buffer=False, page_checksum_verification=True
+            )
 
     def __enter__(self) -> "PartFile":
         return self

@@ -91,17 +91,23 @@ def signed_log(numbers: np.ndarray, features: Sequence[DenseFeature]) -> np.ndar
     """Applies sign(x) * log(1 + |x|) to the features that ask for it, and copies the others."""
     logged = np.array(["log" in (feature.transform or "") for feature in features], bool)
     values = np.abs(numbers)
-    np.log1p(np.fmax(values, 0, out=values), out=values)  # NaNs would make log1p 4 times slower
-    _restore_signs(numbers, logged, values)
+    # Without AVX-512, NumPy vectorizes `log` but not `log1p`. NaNs would slow either.
+    np.fmax(values, 0, out=values)
+    np.log(np.add(values, 1, out=values), out=values)
+    _finish_logs(numbers, logged, values)
     return values
 
 
 @jit
-def _restore_signs(numbers: np.ndarray, logged: np.ndarray, values: np.ndarray) -> None:
+def _finish_logs(numbers: np.ndarray, logged: np.ndarray, values: np.ndarray) -> None:
+    """Adds back what rounding 1 + |x| has lost, which is all of a tiny x, and restores the sign."""
+    one = np.float32(1)
     for feature in range(len(numbers)):
         given, made, wanted = numbers[feature], values[feature], logged[feature]
         for row in range(len(given)):
-            signed = -made[row] if given[row] < 0 else made[row]
+            size = abs(given[row])
+            exact = made[row] + (size - ((one + size) - one)) / (one + size)
+            signed = -exact if given[row] < 0 else exact
             made[row] = signed if wanted and given[row] == given[row] else given[row]
 
 

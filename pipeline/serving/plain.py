@@ -1,6 +1,6 @@
 """Encodes the columns of a request's dicts that need no parsing, without making a frame of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from operator import iadd, itemgetter
 from typing import Any, NamedTuple
@@ -38,14 +38,16 @@ class _Cells(NamedTuple):
 
     keys: list[str]
     places: np.ndarray
-    get: Callable[[Any], Sequence[Any]]
 
     @classmethod
     def of(cls, wanted: Sequence[tuple[str, int]]) -> "_Cells":
-        keys = [key for key, _ in wanted]
-        # With fewer than two keys, `itemgetter` would not give a tuple.
-        get = itemgetter(*keys) if len(keys) > 1 else lambda row: [row[key] for key in keys]
-        return cls(keys, np.array([place for _, place in wanted], int), get)
+        return cls([key for key, _ in wanted], np.array([place for _, place in wanted], int))
+
+    def append(self, rows: Rows, cells: list[Any]) -> list[Any]:
+        """Adds each row's cells in turn. It raises KeyError if a row lacks one."""
+        found = map(itemgetter(*self.keys), rows) if self.keys else ()
+        # For a single key, `itemgetter` gives the value and not a tuple.
+        return iadd(cells, found) if len(self.keys) == 1 else reduce(iadd, found, cells)
 
 
 class _Sources(NamedTuple):
@@ -55,8 +57,14 @@ class _Sources(NamedTuple):
     """These may also be absent, and are then missing."""
     rows: _Cells
 
+    @classmethod
+    def of(cls, wanted: Sequence[tuple[str, int]], row_keys: set[str]) -> "_Sources":
+        common = [(key, place) for key, place in wanted if key not in row_keys]
+        own = [(key, place) for key, place in wanted if key in row_keys]
+        return cls(_Cells.of(common), _Cells.of(own))
+
     def read(self, context: Mapping[str, Any], rows: Rows) -> list[Any]:
-        return reduce(iadd, map(self.rows.get, rows), list(map(context.get, self.context.keys)))
+        return self.rows.append(rows, list(map(context.get, self.context.keys)))
 
     def write(self, values: np.ndarray, into: np.ndarray) -> None:
         if common := len(self.context.keys):
@@ -133,8 +141,9 @@ class PlainEncoder:
     def _encode(
         self, plan: _Plan, context: Mapping[str, Any], rows: Rows, alike: bool
     ) -> PlainRows | None:
-        if plan.other_keys.keys:  # rows of one length are alike if each has the first's keys
-            list(map(plan.other_keys.get, rows))
+        plan.other_keys.append(
+            rows, []
+        )  # rows of one length are alike if each has the first's keys
         cells = plan.ids.read(context, rows), plan.numbers.read(context, rows)
         hashes = ids.hash_plain_values(cells[0], self._context)
         values = numbers.parse_plain_values(cells[1], self._context)
@@ -213,17 +222,10 @@ class PlainEncoder:
         if any(may_have(sent, column.source) for column in encoder.counted):
             return None
         is_now = not (expansion.derived_time or may_have(sent, expansion.time or ""))
-        wanted: dict[str, list[tuple[str, int]]] = {"id": [], "number": []}
-        joins, rest, join_keys = [], [], 0
-        for join in self._joins:
-            overridden = any(may_have(sent, name) for c in join.columns for name in c.sources)
-            if not overridden and (is_now or not join.table.as_of):
-                places = [len(stacking.ids) + join_keys + at for at in range(len(join.table.key))]
-                wanted["id"] += zip(join.table.key, places, strict=True)
-                joins.append(join._replace(keys=places))
-                join_keys += len(places)
-        present = []
-        for column in (c for c in self._columns if not any(c in join.columns for join in joins)):
+        joins, keys_of_joins = self._joins_for(sent, is_now)
+        wanted = {"id": list(keys_of_joins), "number": []}
+        joined, present, rest = {c for join in joins for c in join.columns}, [], []
+        for column in (column for column in self._columns if column not in joined):
             if column.kind in wanted and self._is_logged(column.source):
                 matrix = stacking.ids if column.kind == "id" else stacking.numbers
                 wanted[column.kind].append((column.source, matrix[column.name]))
@@ -231,10 +233,26 @@ class PlainEncoder:
                 present.append(column.name)  # as an id, the time only tells requests apart
             else:
                 rest.append(column)
-        own, read = set(keys), {key for pairs in wanted.values() for key, _ in pairs}
-        of_ids, of_numbers = (
-            _Sources(*(_Cells.of([p for p in pairs if (p[0] in own) == x]) for x in (False, True)))
-            for pairs in wanted.values()
+        read = {key for cells in wanted.values() for key, _ in cells}
+        return _Plan(
+            ids=_Sources.of(wanted["id"], set(keys)),
+            numbers=_Sources.of(wanted["number"], set(keys)),
+            other_keys=_Cells.of([(key, 0) for key in keys if key not in read]),
+            joins=joins,
+            join_keys=len(keys_of_joins),
+            present=present,
+            rest=tuple(rest),
         )
-        others = _Cells.of([(key, 0) for key in keys if key not in read])
-        return _Plan(of_ids, of_numbers, others, joins, join_keys, present, tuple(rest))
+
+    def _joins_for(
+        self, sent: frozenset[str], is_now: bool
+    ) -> tuple[list[_Join], list[tuple[str, int]]]:
+        """The joins that can use their encoded tables, and a place after the ids for each key."""
+        joins, keys = [], list[tuple[str, int]]()
+        for join in self._joins:
+            overridden = any(may_have(sent, name) for c in join.columns for name in c.sources)
+            if not overridden and (is_now or not join.table.as_of):
+                first = len(self._stacking.ids) + len(keys)
+                joins.append(join._replace(keys=list(range(first, first + len(join.table.key)))))
+                keys += zip(join.table.key, joins[-1].keys, strict=True)
+        return joins, keys

@@ -143,14 +143,10 @@ class _Parser(NamedTuple):
         names = list(map(str, range(len(self.header.names))))
         if len(buffer) < FEWEST_PLAIN_BYTES or len(names) < 2 or self.has_quotes(buffer):
             return None
-        data = np.frombuffer(buffer, np.uint8)
-        ends = np.flatnonzero(data == LINE_FEED)
-        if data[-1] != LINE_FEED or _has_lone_returns(buffer):
+        if buffer[-1] != LINE_FEED or _has_lone_returns(buffer):
             return None
-        is_delimiter = (data == ord(self.delimiter)).view(np.uint8)
-        cells = np.add.reduceat(is_delimiter, np.append(0, ends[:-1]), dtype=np.uint32) + 1
         with suppress(pl.exceptions.PolarsError, OSError):
-            if (cells == len(names)).all():
+            if (_delimiters_a_line(buffer, ord(self.delimiter)) == len(names) - 1).all():
                 return pl.read_csv(
                     buffer,
                     has_header=False,
@@ -263,6 +259,16 @@ class _Records:
         spans, lines = self._places
         text = self._buffer[slice(*spans[row, :2])].decode(errors="replace")
         return int(lines[row]), text.replace(self._parser.delimiter, self._parser.header.separator)
+
+
+def _delimiters_a_line(buffer: bytes, delimiter: int) -> np.ndarray:
+    """Counts them as bits, 64 to a word, which is several times as fast as adding up bytes."""
+    data = np.frombuffer(buffer, np.uint8)
+    bits = np.packbits(data == delimiter, bitorder="little")
+    words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
+    word, bit = np.divmod(np.flatnonzero(data == LINE_FEED).view(np.uint64), 64)
+    up_to_words_end = np.cumsum(np.bitwise_count(words), dtype=np.int64)[word]
+    return np.diff(up_to_words_end - np.bitwise_count(words[word] >> bit), prepend=0)
 
 
 def _has_lone_returns(buffer: bytes) -> bool:
