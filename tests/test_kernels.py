@@ -204,7 +204,7 @@ def test_fused_hidden_layers_equal_torchs(slices, rows, width, dropout, spread):
 def test_the_kernels_sigmoid_is_as_exact_as_it_says():
     points = np.linspace(-40, 40, 2001, dtype=np.float32)
     found = [hidden._sigmoid(point) for point in points]
-    np.testing.assert_allclose(found, 1 / (1 + np.exp(-points.astype(float))), rtol=0, atol=3e-7)
+    np.testing.assert_allclose(found, 1 / (1 + np.exp(-points.astype(float))), rtol=0, atol=2e-7)
 
 
 @pytest.mark.parametrize("name", ["poly2", "ffm", "deepfm"])

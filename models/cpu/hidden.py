@@ -4,6 +4,7 @@ Plain torch passes over a layer's output about a dozen times for these, and norm
 a call of its own. Here a thread takes a slice and is done with it while it is in the cache.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,18 @@ import numba
 import numpy as np
 import torch
 from numba import prange
+from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor, nn
 
 from clickrank.models.cpu import simd
 from clickrank.models.layers import MLP, BatchNorm, Dropout
 
-ZERO, ONE, EIGHTH, SATURATED = map(np.float32, (0, 1, 1 / 8, 20))
-PADE = tuple(map(np.float32, (1 / 2, 3 / 28, 1 / 84, 1 / 1680)))
-"""The terms of P, after its 1, for which P(t) / P(-t) is Padé's approximation of exp(t)."""
+ZERO, ONE, SATURATED, LOG2_E = map(np.float32, (0, 1, 60, math.log2(math.e)))
+ROUNDER = np.float32(1.5 * 2**23 + 127)
+"""Adding this to a float rounds it, and leaves in its low bits the exponent of that power of 2."""
+_FITTED = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial)
+POWER_OF_TWO = tuple(_FITTED.coef.astype(np.float32))
+"""The terms of a polynomial that is close to 2 ** t, for t from -0.5 to 0.5."""
 NO_DRAWS = np.empty((0, 0, 0), np.int16)
 
 
@@ -49,45 +54,50 @@ class _Finish(torch.autograd.Function):
     ) -> Tensor:
         shape = (slices, len(x) // slices, x.shape[1])
         draws = dropout.draws(x).numpy().reshape(shape) if dropout.p else NO_DRAWS
-        out, measured = torch.empty(x.shape), torch.empty(2, slices, x.shape[1])
-        ctx.save_for_backward(x, weight, bias)
-        ctx.rest = (*measured.numpy(), draws, dropout.threshold, np.float32(1 / (1 - dropout.p)))
-        ctx.shape, eps = shape, np.float32(norm.eps)
-        _forward(*_arrays(shape, x, weight, bias), *ctx.rest, eps, out.numpy().reshape(shape))
+        kept = draws, dropout.threshold, np.float32(1 / (1 - dropout.p))
+        out, slopes = torch.empty(x.shape), torch.empty(x.shape)
+        measured = torch.empty(2, slices, x.shape[1])
+        _forward(
+            *_sliced(shape, x, out, slopes),
+            *map(simd.flat, (weight, bias)),
+            *measured.numpy(),
+            *kept,
+            np.float32(norm.eps),
+        )
+        ctx.save_for_backward(x, slopes, weight)
+        ctx.shape, ctx.measured = shape, measured.numpy()
         norm.record(*measured)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        shape = ctx.shape
+        (x, slopes, weight), shape = ctx.saved_tensors, ctx.shape
         d_x, sums = torch.empty(grad.shape), torch.zeros(2, shape[0], shape[2])
-        grads = simd.flat(grad).reshape(shape), d_x.numpy().reshape(shape), *sums.numpy()
-        _backward(*_arrays(shape, *ctx.saved_tensors), *ctx.rest, *grads)
+        arrays = _sliced(shape, x, slopes, grad, d_x)
+        _backward(*arrays, simd.flat(weight), *ctx.measured, *sums.numpy())
         return d_x, *sums.sum(1), None, None, None
 
 
-def _arrays(shape: tuple[int, ...], x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Any, ...]:
-    return simd.flat(x).reshape(shape), simd.flat(weight), simd.flat(bias)
+def _sliced(shape: tuple[int, ...], *tensors: Tensor) -> list[np.ndarray]:
+    return [simd.flat(tensor).reshape(shape) for tensor in tensors]
 
 
-@numba.njit(inline="always", fastmath={"contract"}, error_model="numpy")
+@numba.njit(inline="always", error_model="numpy")
 def _sigmoid(y: Any) -> Any:
-    """Numba cannot vectorize a loop that calls `exp`, so this takes exp(y) as exp(y / 8) ** 8.
-
-    It is within 3e-7 of the true value.
-    """
-    t = min(max(y, -SATURATED), SATURATED) * EIGHTH
-    square = t * t
-    even, odd = ONE + square * (PADE[1] + square * PADE[3]), t * (PADE[0] + square * PADE[2])
-    above, below = even + odd, even - odd
-    for _ in range(3):
-        above, below = above * above, below * below
-    return above / (above + below)
+    """Numba cannot vectorize a loop that calls `exp`. So this takes exp(-y) as a power of two,
+    whose whole part goes straight into a float's exponent. It is within 2e-7 of the true value."""
+    power = min(max(-y * LOG2_E, -SATURATED), SATURATED)
+    rounded = np.float32(power + ROUNDER)
+    scale = np.uint32(rounded.view(np.uint32) << np.uint32(23)).view(np.float32)
+    t, (a, b, c, d, e, f) = power - (rounded - ROUNDER), POWER_OF_TWO
+    return ONE / (ONE + scale * (a + t * (b + t * (c + t * (d + t * (e + t * f))))))
 
 
 @simd.parallel
 def _forward(
     x: Any,
+    out: Any,
+    slopes: Any,
     weight: Any,
     bias: Any,
     means: Any,
@@ -96,12 +106,15 @@ def _forward(
     threshold: int,
     scale: Any,
     eps: Any,
-    out: Any,
 ) -> None:
-    """The arrays are [slice, row, column], and the statistics [slice, column]."""
+    """The arrays are [slice, row, column], and the statistics [slice, column].
+
+    `slopes` gets the derivative of SiLU and dropout, which costs less to keep than to compute again.
+    """
     slices, rows, width = x.shape
     for part in prange(slices):
-        own, mean, rstd, into = x[part], means[part], rstds[part], out[part]
+        own, mean, rstd = x[part], means[part], rstds[part]
+        into, slope = out[part], slopes[part]
         for at in range(width):
             mean[at] = rstd[at] = ZERO
         for row in range(rows):
@@ -117,40 +130,37 @@ def _forward(
         for row in range(rows):
             for at in range(width):
                 y = (own[row, at] - mean[at]) * rstd[at] * weight[at] + bias[at]
-                into[row, at] = y * _sigmoid(y)
+                gate = _sigmoid(y)
+                into[row, at], slope[row, at] = y * gate, gate + y * gate * (ONE - gate)
             for at in range(width if len(draws) else 0):
-                into[row, at] *= scale if draws[part, row, at] >= threshold else ZERO
+                kept = scale if draws[part, row, at] >= threshold else ZERO
+                into[row, at] *= kept
+                slope[row, at] *= kept
 
 
 @simd.parallel
 def _backward(
     x: Any,
-    weight: Any,
-    bias: Any,
-    means: Any,
-    rstds: Any,
-    draws: Any,
-    threshold: int,
-    scale: Any,
+    slopes: Any,
     grad: Any,
     d_x: Any,
+    weight: Any,
+    means: Any,
+    rstds: Any,
     d_weights: Any,
     d_biases: Any,
 ) -> None:
     slices, rows, width = x.shape
     for part in prange(slices):
-        own, mean, rstd, into = x[part], means[part], rstds[part], d_x[part]
-        given, d_weight, d_bias = grad[part], d_weights[part], d_biases[part]
+        own, slope, given, into = x[part], slopes[part], grad[part], d_x[part]
+        mean, rstd, d_weight, d_bias = means[part], rstds[part], d_weights[part], d_biases[part]
         for row in range(rows):
             for at in range(width):
-                y = (own[row, at] - mean[at]) * rstd[at] * weight[at] + bias[at]
-                gate = _sigmoid(y)
-                into[row, at] = given[row, at] * gate * (ONE + y * (ONE - gate))
-            for at in range(width if len(draws) else 0):
-                into[row, at] *= scale if draws[part, row, at] >= threshold else ZERO
-            for at in range(width):
-                d_bias[at] += into[row, at]
-                d_weight[at] += into[row, at] * (own[row, at] - mean[at]) * rstd[at]
+                into[row, at] = d_normed = given[row, at] * slope[row, at]
+                d_bias[at] += d_normed
+                d_weight[at] += d_normed * (own[row, at] - mean[at])
+        for at in range(width):
+            d_weight[at] *= rstd[at]
         share = ONE / np.float32(rows)
         for row in range(rows):
             for at in range(width):

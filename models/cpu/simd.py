@@ -52,7 +52,7 @@ def cache_lines_for(width: int) -> int:
 
 def parallel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a kernel whose `prange` runs on as many threads as torch has."""
-    options = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    options = {"parallel": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
     try:
         compiled = numba.njit(function, cache=True, **options)
     except RuntimeError:  # no folder is writable
