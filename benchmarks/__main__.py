@@ -10,9 +10,11 @@ from benchmarks import (
     daily,
     data,
     defaults,
+    from_text,
     labels,
     latency,
     overload,
+    race,
     remote,
     savings,
     scale,
@@ -26,8 +28,8 @@ from benchmarks import (
 ALL = {
     function.__name__: function
     for function in (
-        *(training.deep, training.shallow, training.without_bf16),
-        *(training.precision, training.race, shortcuts.shortcuts),
+        *(training.deep, training.shallow, from_text.from_text),
+        *(training.precision, race.race, shortcuts.shortcuts),
         *(
             data.preprocessing,
             data.formats,

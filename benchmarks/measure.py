@@ -16,6 +16,8 @@ from benchmarks.environments import ROOT, python_of
 
 CLICKRANK = [sys.executable, "-m", "clickrank"]
 DOC = ROOT / "docs/benchmarks.md"
+USUAL = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+"""An installed package has its bytecode, so no timed command should compile its source."""
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Measurement:
     largest_gb: float
     """Of its largest process."""
     output: str
+    began: float
+    """By the clock that all processes share."""
 
     @property
     def result(self):
@@ -34,9 +38,9 @@ class Measurement:
 
 def run(*command, env=None):
     with tempfile.TemporaryFile("w+") as log:
-        started, peak, largest = time.perf_counter(), 0, 0
+        began, started, peak, largest = time.time(), time.perf_counter(), 0, 0
         process = psutil.Popen(
-            list(map(str, command)), stdout=log, stderr=log, cwd=ROOT, env=os.environ | (env or {})
+            list(map(str, command)), stdout=log, stderr=log, cwd=ROOT, env=USUAL | (env or {})
         )
         while True:
             with suppress(psutil.TimeoutExpired):
@@ -51,7 +55,7 @@ def run(*command, env=None):
         output = log.read()
     if status:
         raise subprocess.SubprocessError(f"{command} failed:\n{output[-3000:]}")
-    return Measurement(seconds, peak * 1024 / 1e9, largest * 1024 / 1e9, output)
+    return Measurement(seconds, peak * 1024 / 1e9, largest * 1024 / 1e9, output, began)
 
 
 def _kilobytes(process, file, key):
@@ -76,6 +80,7 @@ class Table:
     """Replaces the table between two markers in the docs, if all its rows get measured."""
 
     def __init__(self, name, *header):
+        assert f"<!-- {name} -->" in DOC.read_text(), f"{DOC} has no place for {name}"
         self._name, self._lines = name, [header, ["---"] * len(header)]
         print(" | ".join(header))
 

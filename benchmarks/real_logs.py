@@ -4,15 +4,18 @@ FRAPPE and EBNERD name the folders of the two logs that are not in `../shared/da
 """
 
 import os
+import shutil
 from pathlib import Path
 
 import polars as pl
+import yaml
 
 from benchmarks.accuracy import SPLITS, movielens_folder
 from benchmarks.counters import located, recipes
 from benchmarks.labels import CENSUS_NUMBERS, kuairand_with_side_tables
+from benchmarks.measure import CLICKRANK, run
 from benchmarks.peers.common import COLUMNS, IDS, NUMBERS, Log
-from benchmarks.workload import SHARED, WORK
+from benchmarks.workload import SHARED, WORK, metrics
 
 FOLDS = 5
 """The two smallest logs have too few clicks for one test set, so each fifth takes a turn at it."""
@@ -124,12 +127,18 @@ def real_log(name, fold=0):
     return Log.load(folder)
 
 
-def config_of(log):
-    """Only the required keys, and the request if the log is judged within requests."""
+def run_on(log, output, *settings, splits=SPLITS, env=None):
+    """A fresh `clickrank run` with only the required keys, and the request if the log has one.
+
+    It gives the measurement and the metrics.
+    """
     lists = [{"name": name, "separator": separator} for name, separator in log.lists.items()]
-    return {
-        "output": f"{log.folder}/run",
-        "data": {split: log.path(split) for split in SPLITS} | {"label": "label"},
+    config = {
+        "output": str(output),
+        "data": {split: log.path(split) for split in splits} | {"label": "label"},
         "features": {"dense": log.numbers, "sparse": log.ids + lists},
         "evaluation": {"request": log.request},
     }
+    shutil.rmtree(output, ignore_errors=True)
+    (path := output.with_suffix(".yaml")).write_text(yaml.safe_dump(config))
+    return run(*CLICKRANK, "run", path, *settings, env=env), metrics(path)

@@ -23,7 +23,7 @@ def percentiles(seconds):
 
 
 def scoring():
-    config, bundle = workload.config("race", model={"name": "deepfm"}), workload.WORK / "bundle"
+    config, bundle = workload.config("scoring", model={"name": "deepfm"}), workload.WORK / "bundle"
     run(*CLICKRANK, "run", config)
     run(*CLICKRANK, "export", config, "--to", bundle)
     other = peer("deepctr", "libraries", "deepctr", "deepfm", "score", workload.encoded()).result

@@ -6,6 +6,7 @@ A shortcut is code of our own that stands in for a library's. It stays only whil
 import shutil
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
@@ -40,14 +41,15 @@ def _cases():
     log = workload.SHARED / "data/census-income/train.csv.gz"
     run(*CLICKRANK, "init", log, "--label", "income", "--to", census)
     layers = ["model.mlp=null", "model.batch_norm=null", "model.activation=silu"]
-    layers += ["model.cross_layers=2", "model.structure=stacked"]
-    deepfm, usual = [synthetic, "model.name=deepfm", *layers], [TABLES, UNPACK, BYPASS, STOCK]
+    deepfm = [synthetic, "model.name=deepfm", "train.precision=fp32", *layers]
+    usual = [TABLES, UNPACK, BYPASS, STOCK]
+    # Only a CPU with AVX-512 takes oneDNN's products.
+    onednn = [ONEDNN] * ("avx512f" in Path("/proc/cpuinfo").read_text())
     return {
         "LR, Census": ([census, "model.name=lr"], usual),
         "FM": ([synthetic, "model.name=fm"], [*usual, THREADS, POLARS]),
-        "DeepFM, bf16": ([*deepfm, "train.precision=bf16"], [*usual, THREADS]),
-        "DeepFM, fp32": ([*deepfm, "train.precision=fp32"], [*usual, THREADS, ONEDNN, HIDDEN]),
-        "DCN-v2, fp32": ([synthetic, *layers, "train.precision=fp32"], [ONEDNN]),
+        "DeepFM": (deepfm, [*usual, THREADS, HIDDEN, *onednn]),
+        "DCN-v2, Census": ([census, "train.precision=fp32"], [HIDDEN, STOCK, *onednn]),
     }
 
 

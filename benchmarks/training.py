@@ -21,33 +21,31 @@ VARIANTS = {
     "low_rank": ["model.name=dcn_v2", f"model.cross_rank={RANK}"],
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
 }
-NO_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 DEFAULTS = ["model.batch_norm=null", "model.activation=silu"]
 SEEDS = 2
-TARGET_AUC = 0.735
 
 
 class Epoch(NamedTuple):
     rate: float
     windows: list[float]
-    auc: float
-    peak_gb: float
+    auc: float | None
+    peak_gb: float | None
 
 
-def ours(model, *overrides, env=None):
+def ours(model, *overrides):
     path = workload.config(f"train-{workload.ROWS}")
     for old in path.with_suffix("").glob("tensorboard/*"):
         old.unlink()
     chosen = VARIANTS.get(model, [f"model.name={model}"])
-    done = run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides, env=env)
+    done = run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides)
     found = workload.metrics(path)
     events = EventAccumulator(str(path.with_suffix("") / "tensorboard")).Reload()
     windows = [event.value for event in events.Scalars("train/rows_per_second")[1:]]
     return Epoch(found["train"]["rows_per_second"], windows, found["valid"]["auc"], done.peak_gb)
 
 
-def stock(model, precision, env=None):
-    done = peer("torchrec", "stock_torchrec", model, precision, workload.encoded(), env=env)
+def stock(model, precision):
+    done = peer("torchrec", "stock_torchrec", model, precision, workload.encoded())
     return Epoch(**done.result, peak_gb=done.peak_gb)
 
 
@@ -64,8 +62,8 @@ def add(table, model, by, epochs, ratio=None):
         rate(np.median([epoch.rate for epoch in epochs])),
         f"{rate(low)} to {rate(high)}",
         f"{ratio:.2f}x" if ratio else "",
-        f"{max(epoch.peak_gb for epoch in epochs):.1f}",
-        f"{np.mean([epoch.auc for epoch in epochs]):.4f}",
+        f"{max(epoch.peak_gb for epoch in epochs):.1f}" if epochs[0].peak_gb else "",
+        f"{np.mean([epoch.auc for epoch in epochs]):.4f}" if epochs[0].auc else "",
     )
 
 
@@ -81,25 +79,28 @@ def side_by_side(table, model, mine, peers, rounds=1):
         add(table, model, title, epochs, np.median(ratios[title]))
 
 
+def products(model, precision):
+    return Epoch(**peer("torch", "products", model, precision).result, peak_gb=None)
+
+
 def deep():
+    """Each ratio is of equal precision. The libraries have only fp32."""
     with Table("deep", *HEADER) as table:
-        for model in (*DEEP, *VARIANTS):
-            peers = {"TorchRec": partial(stock, model, "fp32")}
-            if model in DEEP:
-                peers["TorchRec, bf16"] = partial(stock, model, "bf16")
-                peers |= {title: partial(library, n, model) for n, title in LIBRARIES.items()}
-            side_by_side(table, model, partial(ours, model), peers)
-
-
-def without_bf16():
-    with Table("without_bf16", *HEADER) as table:
-        for model in LIGHTEST_AND_HEAVIEST:
-            peers = {"TorchRec": partial(stock, model, "fp32", NO_BF16)}
-            side_by_side(table, model, partial(ours, model, env=NO_BF16), peers)
+        for precision in workload.precisions():
+            for model in (*DEEP, *VARIANTS):
+                peers = {"TorchRec": partial(stock, model, precision)}
+                if model in DEEP:
+                    peers["the matrix products alone"] = partial(products, model, precision)
+                if model in DEEP and precision == "fp32":
+                    peers |= {title: partial(library, n, model) for n, title in LIBRARIES.items()}
+                mine = partial(ours, model, *DEFAULTS, f"train.precision={precision}")
+                side_by_side(table, f"{model}, {precision}", mine, peers)
 
 
 def precision():
     """What bf16 costs in AUC, with the default layers."""
+    if "bf16" not in workload.precisions():
+        return print("Skipped: this CPU has no bf16.")
     header = ["model", "AUC in fp32", "lost to bf16", "by seed"]
     with Table("precision", *header) as table:
         for model in LIGHTEST_AND_HEAVIEST:
@@ -141,8 +142,9 @@ def text_for(model, split):
 
 
 def native(name, model):
-    scores = workload.WORK / "scores.txt"
-    done = peer(name, "native", model, text_for(model, "train"), text_for(model, "test"), scores)
+    scores, saved = workload.WORK / "scores.txt", workload.WORK / "native.model"
+    done = peer(name, "native", "epoch", name, model, text_for(model, "train"), saved)
+    peer(name, "native", "score", name, model, text_for(model, "test"), saved, scores)
     speed = workload.ROWS / done.result["seconds"]
     auc = roc_auc_score(np.load(workload.encoded())["test_labels"], np.loadtxt(scores))
     return Epoch(speed, [speed], auc, done.peak_gb)
@@ -153,21 +155,3 @@ def shallow():
         for model, name in {"lr": "vw", "poly2": "vw", "fm": "xlearn", "ffm": "xlearn"}.items():
             peers = {"Vowpal Wabbit" if name == "vw" else "xLearn": partial(native, name, model)}
             side_by_side(table, model, partial(ours, model), peers, rounds=3)
-
-
-def race():
-    """From the raw log to a fixed validation AUC with DeepFM, as one command."""
-    path = workload.config("race", fresh=True, model={"name": "deepfm"})
-    done = run(*CLICKRANK, "run", path)
-    auc = workload.metrics(path)["valid"]["auc"]
-    assert auc >= TARGET_AUC, auc
-    with Table("race", "by", "seconds", "ours is", "peak GB", "AUC reached") as table:
-        table.add("**clickrank**", f"{done.seconds:.0f}", "", f"{done.peak_gb:.1f}", f"{auc:.4f}")
-        logs, deadline = (workload.log(), workload.held_out()), 5 * done.seconds
-        for name, title in LIBRARIES.items():
-            other = peer(name, "libraries", name, "deepfm", "race", *logs, TARGET_AUC, deadline)
-            seconds, reached = other.seconds - other.result["excused"], other.result["auc"]
-            over = "" if reached >= TARGET_AUC else "over "
-            cells = [f"{over}{seconds:.0f}", f"{over}{seconds / done.seconds:.1f}x"]
-            table.add(title, *cells, f"{other.peak_gb:.1f}", f"{reached:.4f}")
-            deadline = min(deadline, seconds)  # only the fastest matters

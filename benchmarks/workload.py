@@ -39,9 +39,13 @@ def held_out():
     return log(HELD_OUT_ROWS, held_out=True)
 
 
-def frame(path):
+def scan(path):
     types = dict.fromkeys(["label", *NUMBERS], pl.Int64) | dict.fromkeys(IDS, pl.String)
-    return pl.read_csv(path, has_header=False, separator="\t", schema=types)
+    return pl.scan_csv(path, has_header=False, separator="\t", schema=types)
+
+
+def frame(path):
+    return scan(path).collect()
 
 
 def config(name, train=None, fresh=False, **sections):
@@ -72,6 +76,12 @@ def config(name, train=None, fresh=False, **sections):
         shutil.rmtree(WORK / name, ignore_errors=True)
     (path := WORK / f"{name}.yaml").write_text(yaml.safe_dump(settings))
     return path
+
+
+def precisions():
+    """Those in which this CPU multiplies natively."""
+    flags = Path("/proc/cpuinfo").read_text()
+    return ["fp32", "bf16"] if "_bf16" in flags else ["fp32"]
 
 
 def metrics(config_path):

@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -111,6 +113,7 @@ JSON_FILES = [
     b'{"clicked":1,"user":"h","price":"cheap"}\n',
     b'{"clicked":1,"user":"i",\n',
     b'"price":1}\n',
+    b'{"clicked":1,"user":"j","price":1}\n{"clicked":1,"user":"k"}{"clicked":0,"user":"l"}\n',
 ]
 ROWS = pl.DataFrame({"clicked": [1, 0], "user": ["a", None], "price": [1.5, None]})
 FRAMES = [
@@ -146,6 +149,40 @@ def test_typed_files_that_differ_give_in_a_pack_what_they_give_apart(
     packed = all_that_is_prepared(configured(given, folder / "packed"))
     with one_by_one():
         assert packed == all_that_is_prepared(configured(given, folder / "apart"))
+
+
+def packed_and_apart(folder, files, ending):
+    (logs := folder / "logs").mkdir()
+    for number, content in enumerate(files):
+        (logs / f"{number}.{ending}").write_bytes(content)
+    given = {"data": {"train": str(logs), "label": "clicked"}, "features": {"sparse": ["user"]}}
+    packed = all_that_is_prepared(configured(given, folder / "packed"))
+    with one_by_one():
+        return packed, all_that_is_prepared(configured(given, folder / "apart"))
+
+
+def test_a_blank_line_does_not_hide_a_line_of_two_records(tmp_path):
+    files = [JSON_FILES[-1], JSON_FILES[0].replace(b"\n", b"\n\n", 1), *JSON_FILES[:1] * 6]
+    packed, apart = packed_and_apart(tmp_path, files, "jsonl")
+    assert packed == apart and "line 2" in packed
+
+
+@pytest.mark.parametrize(
+    "users",
+    [
+        *(pa.array([86_400_000, None], kind) for kind in (pa.date64(), pa.duration("ms"))),
+        *(pa.array([7, None], pa.timestamp("us", zone)) for zone in (None, "UTC", "Asia/Tokyo")),
+        *(pa.array([7, None], kind) for kind in (pa.date32(), pa.uint64(), pa.float32())),
+        pa.array(["a", None]).dictionary_encode(),
+        pa.array([["a"], None], pa.list_(pa.string(), 1)),
+        pa.array([b"\xff", None]).view(pa.string()),
+    ],
+    ids=lambda users: str(users.type),
+)
+def test_each_arrow_type_is_read_in_a_pack_as_it_is_alone(tmp_path, users):
+    pq.write_table(pa.table({"clicked": [0, 1], "user": users}), content := io.BytesIO())
+    packed, apart = packed_and_apart(tmp_path, [content.getvalue()] * 8, "parquet")
+    assert packed == apart
 
 
 def test_predict_scores_a_pack_as_it_would_its_files(tmp_path):

@@ -10,8 +10,8 @@ IDS = [f"C{i}" for i in range(1, 27)]
 COLUMNS = ["label", *NUMBERS, *IDS]
 BATCH, DIM, FFM_DIM, MLP, CROSS_LAYERS, MIN_COUNT = 4096, 16, 4, [400, 400, 400], 3, 5
 RANK, EXPERTS = 32, 4
+WIDTH = DIM * len(IDS) + len(NUMBERS)
 UNTIMED_STEPS, WINDOW_STEPS = 5, 20
-STEPS_BETWEEN_VALIDATIONS = 50
 
 
 @dataclass
@@ -27,6 +27,10 @@ class Log:
     """Each list's separator."""
     request: str | None = None
     """If set, the log is judged by the mean AUC within each value of this column."""
+
+    @property
+    def metric(self):
+        return "request_auc" if self.request else "auc"
 
     def path(self, split):
         return f"{self.folder}/{split}.csv"
@@ -47,6 +51,19 @@ class Log:
         rows = pd.read_csv(self.path(split), dtype=types, keep_default_na=False, na_values=[""])
         rows[text] = rows[text].fillna("")
         return rows
+
+    def inputs(self, frames):
+        """The features, with a column of zeros and ones for each item of each list.
+
+        The whole list stays too, as a category.
+        """
+        import pandas as pd
+
+        for name, separator in self.lists.items():
+            items = [f[name].str.get_dummies(separator).add_prefix(f"{name} ") for f in frames]
+            items = [own.reindex(columns=items[0].columns, fill_value=0) for own in items]
+            frames = [pd.concat(pair, axis=1) for pair in zip(frames, items, strict=True)]
+        return [rows.drop(columns=["label", *filter(None, [self.request])]) for rows in frames]
 
     def auc(self, rows, scores):
         """By the rank sum, for all rows or within each request."""
@@ -83,24 +100,3 @@ class Clock:
         windows = [WINDOW_STEPS * BATCH / (marks[i + 1] - marks[i]) for i in range(len(marks) - 1)]
         rate = (self._rows - UNTIMED_STEPS * BATCH) / (self.ticks[-1] - marks[0])
         report(rate=rate, windows=windows, auc=auc)
-
-
-class Race:
-    """Like `Clock`, but ends at a validation AUC or a deadline. Validating is not counted."""
-
-    def __init__(self, target, deadline):
-        self._target, self._deadline = target, time.perf_counter() + deadline
-        self.validate, self.steps, self.excused, self.auc = None, 0, 0.0, 0.0
-
-    def __call__(self, *_):
-        self.steps += 1
-        late = time.perf_counter() - self.excused > self._deadline
-        if late or self.steps % STEPS_BETWEEN_VALIDATIONS == 0:
-            started = time.perf_counter()
-            self.auc = max(self.auc, self.validate())
-            self.excused += time.perf_counter() - started
-            if late or self.auc >= self._target:
-                raise Done
-
-    def report(self, _):
-        report(auc=self.auc, excused=self.excused, rows=self.steps * BATCH)

@@ -1,6 +1,8 @@
-"""Vowpal Wabbit and xLearn. Parsing text is left out of the time wherever they allow that.
+"""Vowpal Wabbit and xLearn, on files in their own formats.
 
-native MODEL TRAIN TEST SCORES
+native train PEER MODEL TEXT SAVED
+native score PEER MODEL TEXT SAVED SCORES
+native epoch PEER MODEL TEXT SAVED: also times an epoch, without the parsing of text
 """
 
 import os
@@ -12,49 +14,53 @@ import time
 from benchmarks.peers import common as c
 
 
-def wabbit(name, train, test, scores):
+def _wabbit(*arguments):
     import vowpalwabbit
 
-    def run(*arguments):
-        started = time.perf_counter()
-        vowpalwabbit.Workspace(arg_list=["--quiet", *arguments]).finish()
-        return time.perf_counter() - started
+    vowpalwabbit.Workspace(arg_list=["--quiet", *arguments]).finish()
 
+
+def _learning(model, text):
     # Within one namespace, `cc` is each pair once, and each id with itself.
-    learn = ["-d", train, "-c", "-b", "24", "--loss_function", "logistic"]
-    learn += ["-q", "cc", "-l", "0.05"] if name == "poly2" else []
-    if not os.path.exists(f"{train}.cache"):
-        run(*learn)
-    seconds = run(*learn)
-    if not os.path.exists(model := f"{train}.{name}"):  # saving is left out of the time
-        run(*learn, "-f", model)
-    run("-t", "-d", test, "-i", model, "-p", scores)
-    return seconds
+    pairs = ["-q", "cc", "-l", "0.05"] if model == "poly2" else []
+    return ["-d", text, "-b", "24", "--loss_function", "logistic", *pairs]
 
 
-def xlearn_fit(name, train, test, scores):
+def _xlearn(model):
     import xlearn
 
     os.environ.setdefault("USER", "benchmark")  # it crashes without one
-    model = xlearn.create_fm() if name == "fm" else xlearn.create_ffm()
-    model.setTrain(train)
+    return {"lr": xlearn.create_linear, "fm": xlearn.create_fm, "ffm": xlearn.create_ffm}[model]()
+
+
+def train(peer, model, text, saved):
+    if peer == "vw":
+        return _wabbit(*_learning(model, text), "-f", saved)
+    (learner := _xlearn(model)).setTrain(text)
+    learner.setNoBin()
     settings = {"task": "binary", "lr": 0.1, "lambda": 2e-5, "epoch": 1}
-    model.fit(settings | {"k": c.DIM if name == "fm" else c.FFM_DIM}, f"{scores}.model")
-    model.setTest(test)
-    model.predict(f"{scores}.model", scores)
+    return learner.fit(settings | {"k": c.FFM_DIM if model == "ffm" else c.DIM}, saved)
 
 
-def xlearn_seconds(*arguments):
-    """From its own table of epochs, which its C++ prints."""
-    command = [sys.executable, "-m", "benchmarks.peers.native", "fit", *arguments]
+def score(peer, model, text, saved, scores):
+    if peer == "vw":
+        return _wabbit("-t", "-d", text, "-i", saved, "-p", scores)
+    (learner := _xlearn(model)).setTest(text)
+    learner.setNoBin()
+    return learner.predict(saved, scores)
+
+
+def epoch(peer, model, text, saved):
+    if peer == "vw":
+        _wabbit(*_learning(model, text), "-c", "-f", saved)  # this also writes its cache
+        started = time.perf_counter()
+        _wabbit(*_learning(model, text), "-c")
+        return c.report(seconds=time.perf_counter() - started)
+    # Only xLearn's C++ knows that time, and prints it in a table of epochs.
+    command = [sys.executable, "-m", __spec__.name, "train", peer, model, text, saved]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return float(re.search(r"100%.* 1 +[\d.]+ +([\d.]+)", printed)[1])
+    return c.report(seconds=float(re.search(r"100%.* 1 +[\d.]+ +([\d.]+)", printed)[1]))
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "fit":
-        xlearn_fit(*sys.argv[2:])
-    else:
-        c.report(
-            seconds=(wabbit if sys.argv[1] in ("lr", "poly2") else xlearn_seconds)(*sys.argv[1:])
-        )
+    {"train": train, "score": score, "epoch": epoch}[sys.argv[1]](*sys.argv[2:])

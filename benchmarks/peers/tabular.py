@@ -1,61 +1,83 @@
-"""LightGBM, CatBoost and scikit-learn's LR on a real log: tabular NAME FOLDER OPTIONS_AS_JSON
+"""LightGBM, CatBoost and scikit-learn's LR on a real log, from its raw text.
 
-The boosters have native categories, and stop early by the validation rows.
+tabular LEARNER FOLDER OPTIONS_AS_JSON SPLIT ...
+
+The boosters have native categories, and stop early by the validation rows. Each learner gives
+a function that scores rows after each stage of its training, with the time at which that ended.
 """
 
 import json
+import os
 import sys
+import time
+from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.peers import common as c
 
-SPLITS = ("train", "valid", "test")
-MOST_TREES, PATIENCE = 3000, 50
+MOST_STAGES, TREES_A_STAGE, PATIENCE = 300, 10, 50
 
 
-def with_list_items(log, frames):
-    """A column of zeros and ones for each item of each list. The whole list stays as a category."""
-    for name, separator in log.lists.items():
-        items = [rows[name].str.get_dummies(separator).add_prefix(f"{name} ") for rows in frames]
-        items = [own.reindex(columns=items[0].columns, fill_value=0) for own in items]
-        frames = [pd.concat(pair, axis=1) for pair in zip(frames, items, strict=True)]
-    return [rows.drop(columns=["label", *filter(None, [log.request])]) for rows in frames]
+def staged(times, scores_of_trees):
+    """Sums the trees' scores stage by stage, up to the best tree."""
+
+    def stages(rows):
+        total = 0
+        for first in range(0, len(times), TREES_A_STAGE):
+            end = min(first + TREES_A_STAGE, len(times))
+            total = total + scores_of_trees(rows, first, end)
+            yield times[end - 1], total
+
+    return stages
 
 
-def lightgbm(log, inputs, labels, **options):
+def lightgbm(log, inputs, labels, stages=MOST_STAGES, **options):
     import lightgbm as lgb
 
     for name in (*log.ids, *log.lists):
         kind = pd.CategoricalDtype(inputs[0][name].unique())
         for rows in inputs:
             rows[name] = rows[name].where(rows[name].isin(kind.categories)).astype(kind)
-    inputs = [rows.set_axis([f"c{i}" for i in range(rows.shape[1])], axis=1) for rows in inputs]
-    train = lgb.Dataset(inputs[0], labels[0])
+    for rows in inputs:  # it refuses some characters in names
+        rows.columns = [f"c{i}" for i in range(rows.shape[1])]
+    train, times = lgb.Dataset(inputs[0], labels[0]), []
     model = lgb.train(
         {"objective": "binary", "metric": "auc", "verbose": -1, **options},
         train,
-        MOST_TREES,
+        stages * TREES_A_STAGE,
         [train.create_valid(inputs[1], labels[1])],
-        callbacks=[lgb.early_stopping(PATIENCE, verbose=False)],
+        callbacks=[lambda _: times.append(time.time()), lgb.early_stopping(PATIENCE)],
     )
-    return [model.predict(rows) for rows in inputs[1:]]
+    return staged(
+        times[: model.best_iteration],
+        lambda rows, first, end: model.predict(rows, first, end - first, raw_score=True),
+    )
 
 
-def catboost(log, inputs, labels, **options):
-    from catboost import CatBoostClassifier
+def catboost(log, inputs, labels, stages=MOST_STAGES, **options):
+    from catboost import CatBoostClassifier, Pool
 
+    ids, times = [*log.ids, *log.lists], []
     model = CatBoostClassifier(
-        cat_features=[*log.ids, *log.lists],
+        iterations=stages * TREES_A_STAGE,
+        cat_features=ids,
         eval_metric="AUC",
         early_stopping_rounds=PATIENCE,
+        thread_count=int(os.getenv("OMP_NUM_THREADS", "-1")),
         allow_writing_files=False,
         verbose=False,
         **options,
     )
-    model.fit(inputs[0], labels[0], eval_set=(inputs[1], labels[1]))
-    return [model.predict_proba(rows)[:, 1] for rows in inputs[1:]]
+    clock = SimpleNamespace(after_iteration=lambda _: times.append(time.time()) or True)
+    model.fit(inputs[0], labels[0], eval_set=(inputs[1], labels[1]), callbacks=[clock])
+    pools = {id(rows): Pool(rows, cat_features=ids) for rows in inputs[1:]}
+    return staged(
+        times[: model.tree_count_],
+        lambda rows, first, end: model.predict(pools[id(rows)], "RawFormulaVal", first, end),
+    )
 
 
 def sklearn_lr(log, inputs, labels, **options):
@@ -78,15 +100,22 @@ def sklearn_lr(log, inputs, labels, **options):
     )
     model = make_pipeline(columns, LogisticRegression(max_iter=1000, **options))
     model.fit(inputs[0], labels[0])
-    return [model.decision_function(rows) for rows in inputs[1:]]
+    ended = time.time()
+    return lambda rows: [(ended, model.decision_function(rows))]
 
 
-def main(name, folder, options="{}"):
+def main(name, folder, options, *splits):
     log = c.Log.load(folder)
-    frames = [log.read(split) for split in SPLITS]
-    labels = [rows["label"] for rows in frames]
-    scores = globals()[name](log, with_list_items(log, frames), labels, **json.loads(options))
-    c.report(valid=log.auc(frames[1], scores[0]), test=log.auc(frames[2], scores[1]))
+    frames = [log.read(split) for split in splits]
+    inputs, labels = log.inputs(frames), [rows["label"] for rows in frames]
+    stages = globals()[name](log, inputs, labels, **json.loads(options))
+    curve = [(at, log.auc(frames[1], scores)) for at, scores in stages(inputs[1])]
+    best = max(range(len(curve)), key=lambda stage: curve[stage][1])
+    test = None
+    if "test" in splits:
+        _, scores = next(islice(stages(inputs[2]), best, None))
+        test = log.auc(frames[2], scores)
+    c.report(valid=curve[best][1], test=test, curve=curve)
 
 
 if __name__ == "__main__":

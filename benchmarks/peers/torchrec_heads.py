@@ -7,12 +7,11 @@ from torchrec.modules.mlp import MLP
 
 from benchmarks.peers import common as c
 
-WIDTH = c.DIM * len(c.IDS) + len(c.NUMBERS)
 CROSSES = {
-    "dcn": lambda: crossnet.VectorCrossNet(WIDTH, c.CROSS_LAYERS),
-    "dcn_v2": lambda: crossnet.CrossNet(WIDTH, c.CROSS_LAYERS),
-    "low_rank": lambda: crossnet.LowRankCrossNet(WIDTH, c.CROSS_LAYERS, c.RANK),
-    "mixture": lambda: crossnet.LowRankMixtureCrossNet(WIDTH, c.CROSS_LAYERS, c.EXPERTS, c.RANK),
+    "dcn": lambda: crossnet.VectorCrossNet(c.WIDTH, c.CROSS_LAYERS),
+    "dcn_v2": lambda: crossnet.CrossNet(c.WIDTH, c.CROSS_LAYERS),
+    "low_rank": lambda: crossnet.LowRankCrossNet(c.WIDTH, c.CROSS_LAYERS, c.RANK),
+    "mixture": lambda: crossnet.LowRankMixtureCrossNet(c.WIDTH, c.CROSS_LAYERS, c.EXPERTS, c.RANK),
 }
 
 
@@ -21,9 +20,9 @@ class Head(nn.Module):
 
     def __init__(self, name):
         super().__init__()
-        self.mlp = nn.Sequential(MLP(WIDTH, c.MLP), nn.Linear(c.MLP[-1], 1))
+        self.mlp = nn.Sequential(MLP(c.WIDTH, c.MLP), nn.Linear(c.MLP[-1], 1))
         self.cross = (
-            nn.Sequential(CROSSES[name](), nn.Linear(WIDTH, 1)) if name in CROSSES else None
+            nn.Sequential(CROSSES[name](), nn.Linear(c.WIDTH, 1)) if name in CROSSES else None
         )
 
     def forward(self, pooled, numbers):

@@ -109,7 +109,7 @@ def _forward(
 ) -> None:
     """The arrays are [slice, row, column], and the statistics [slice, column].
 
-    `slopes` gets the derivative of SiLU and dropout, which costs less to keep than to compute again.
+    `slopes` gets the derivative of SiLU and dropout, which is cheaper to keep than to recompute.
     """
     slices, rows, width = x.shape
     for part in prange(slices):

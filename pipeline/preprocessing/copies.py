@@ -236,9 +236,11 @@ def _sample(
     hashes, labels = np.hstack([first, second])
     # Sorting bare numbers is several times as fast as sorting indexes, so each row's side and
     # label take the place of the two lowest bits of its hash.
-    marked = np.sort(hashes & ~3 | labels << 1 | (np.arange(len(hashes)) >= first.shape[1]))
-    groups = np.cumsum(np.diff(marked >> 2, prepend=marked[:1] >> 2) != 0)
-    clicks, held = (np.bincount(groups, marked >> bit & 1).astype(int) for bit in (1, 0))
+    is_held = np.arange(len(hashes)) >= first.shape[1]
+    marked = np.sort((hashes & ~3) | (labels << 1) | is_held)
+    hashes, labels, is_held = marked >> 2, (marked >> 1) & 1, marked & 1
+    groups = np.cumsum(np.diff(hashes, prepend=hashes[:1]) != 0)
+    clicks, held = (np.bincount(groups, marks).astype(int) for marks in (labels, is_held))
     return DistinctRows(np.bincount(groups), clicks), held
 
 

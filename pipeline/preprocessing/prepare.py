@@ -92,17 +92,17 @@ def _scan_into(
 ) -> None:
     cluster.expect(work_in(packs))
     saved, key = time.monotonic(), storage.digest(scan.encoder)
-    digests = (digest for pack in packs for digest in [_digest(pack)] * len(pack))
+    pack_digests = (digest for pack in packs for digest in [_digest(pack)] * len(pack))
     results: list[Written] = []
-    unfinished: list[Written] = []
     try:
         for file, result, outcome in scan.run(packs, cluster, "Preparing"):
-            unfinished.append(result)
+            if result is not None:
+                results.append(result)
             if outcome:
-                results, unfinished = results if outcome.member else unfinished, []
-                journal.add(
-                    _record(file, results, outcome, scan.encoder, folder, key, next(digests))
-                )
+                if not outcome.member:  # the others in a pack share the result of its first file
+                    written, results = results, []
+                digests = key, next(pack_digests)
+                journal.add(_record(file, written, outcome, scan.encoder, folder, *digests))
             if time.monotonic() - saved > JOURNAL_EVERY_SECONDS:
                 storage.save(storage.join(folder, JOURNAL), journal)
                 saved = time.monotonic()

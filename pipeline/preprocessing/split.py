@@ -1,10 +1,11 @@
 """Defines a split as rules that select rows of the prepared parts, and reads those rows."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property, lru_cache
-from itertools import groupby, pairwise, repeat
+from itertools import accumulate, groupby, pairwise, repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -238,12 +239,12 @@ class Split(BaseModel):
         return blocks_of(self.folder, self.segments)
 
     @cached_property
-    def starts(self) -> np.ndarray:
-        return np.cumsum([0, *self.counts])
+    def starts(self) -> list[int]:
+        return [0, *accumulate(self.counts)]
 
     @property
     def rows(self) -> int:
-        return int(self.starts[-1])
+        return self.starts[-1]
 
     @property
     def aggregated(self) -> bool:
@@ -268,9 +269,9 @@ class Split(BaseModel):
 
         A span is (block index, first, stop), counted among that block's selected rows.
         """
-        first = int(np.searchsorted(self.starts, start, "right")) - 1
-        last = int(np.searchsorted(self.starts, stop))
-        bounds = self.starts[first : last + 1].tolist()
+        first = bisect_right(self.starts, start) - 1
+        last = bisect_left(self.starts, stop)
+        bounds = self.starts[first : last + 1]
         spans = (
             (first + i, max(start, low) - low, min(stop, high) - low)
             for i, (low, high) in enumerate(pairwise(bounds))

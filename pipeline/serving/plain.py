@@ -43,6 +43,9 @@ class _Cells(NamedTuple):
     def of(cls, wanted: Sequence[tuple[str, int]]) -> "_Cells":
         return cls([key for key, _ in wanted], np.array([place for _, place in wanted], int))
 
+    def require(self, rows: Rows) -> None:
+        self.append(rows, [])
+
     def append(self, rows: Rows, cells: list[Any]) -> list[Any]:
         """Adds each row's cells in turn. It raises KeyError if a row lacks one."""
         found = map(itemgetter(*self.keys), rows) if self.keys else ()
@@ -141,9 +144,7 @@ class PlainEncoder:
     def _encode(
         self, plan: _Plan, context: Mapping[str, Any], rows: Rows, alike: bool
     ) -> PlainRows | None:
-        plan.other_keys.append(
-            rows, []
-        )  # rows of one length are alike if each has the first's keys
+        plan.other_keys.require(rows)  # rows of one length are alike if they have the same keys
         cells = plan.ids.read(context, rows), plan.numbers.read(context, rows)
         hashes = ids.hash_plain_values(cells[0], self._context)
         values = numbers.parse_plain_values(cells[1], self._context)

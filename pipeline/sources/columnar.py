@@ -55,6 +55,7 @@ class Columnar:
         tops, names = {path[0] for path in paths.values()}, self.schema.names
         columns = [name for name in names if name in tops] or names[:1]
         for batch in self.batches(groups, columns, limit) if groups else ():
+            batch.validate(full=True)  # Polars would crash on text that is not UTF-8
             yield nested.select(batch, paths)
 
     def peek(self, paths: nested.Paths) -> pl.DataFrame:
@@ -186,19 +187,24 @@ def read_together(contents: Sequence[bytes], wanted: Wanted, first_uri: str) -> 
     Polars opens a file in a third of Arrow's time, and for those types it gives the same values.
     """
     with suppress(*UNREADABLE):
-        first, *others = footers = [pq.read_metadata(pa.BufferReader(own)) for own in contents]
-        schema = first.schema.to_arrow_schema()
+        schema = pq.read_schema(pa.BufferReader(contents[0]))
         paths, _ = nested.resolve(schema, wanted, first_uri)
-        if all(footer.schema.equals(first.schema) for footer in others) and all(
-            len(path) == 1 and nested.item_type(schema.field(path[0]).type) in PLAIN_TYPES
-            for path in paths.values()
-        ):
-            rows = pl.scan_parquet(list(contents), parallel="none", hive_partitioning=False)
-            rows = rows.select(pl.nth(schema.names.index(p[0])).alias(n) for n, p in paths.items())
-            chunk = _chunk(rows.collect().rechunk(), (0, 0), set())
-            chunk.file_rows = [footer.num_rows for footer in footers]
-            return chunk if len(chunk.frame) == sum(chunk.file_rows) else None
+        footers = [pq.read_metadata(pa.BufferReader(content)) for content in contents]
+        are_alike = all(footer.schema.equals(footers[0].schema) for footer in footers)
+        if not are_alike or not all(_is_plain(schema, path) for path in paths.values()):
+            return None
+        rows = pl.scan_parquet(list(contents), parallel="none", hive_partitioning=False)
+        columns = (pl.nth(schema.names.index(top)).alias(name) for name, (top,) in paths.items())
+        chunk = _chunk(rows.select(columns).collect().rechunk(), (0, 0), set())
+        chunk.file_rows = [footer.num_rows for footer in footers]
+        as_arrow_reads = nested.select(schema.empty_table(), paths).schema
+        if chunk.frame.schema == as_arrow_reads and len(chunk.frame) == sum(chunk.file_rows):
+            return chunk
     return None
+
+
+def _is_plain(schema: pa.Schema, path: nested.Path) -> bool:
+    return len(path) == 1 and nested.item_type(schema.field(path[0]).type) in PLAIN_TYPES
 
 
 def _chunk(frame: pl.DataFrame, span: tuple[int, int], absent: set[str]) -> Chunk:

@@ -267,8 +267,9 @@ def _delimiters_a_line(buffer: bytes, delimiter: int) -> np.ndarray:
     bits = np.packbits(data == delimiter, bitorder="little")
     words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
     word, bit = np.divmod(np.flatnonzero(data == LINE_FEED).view(np.uint64), 64)
-    up_to_words_end = np.cumsum(np.bitwise_count(words), dtype=np.int64)[word]
-    return np.diff(up_to_words_end - np.bitwise_count(words[word] >> bit), prepend=0)
+    through_the_word = np.cumsum(np.bitwise_count(words), dtype=np.int64)[word]
+    before_each_line_end = through_the_word - np.bitwise_count(words[word] >> bit)
+    return np.diff(before_each_line_end, prepend=0)
 
 
 def _has_lone_returns(buffer: bytes) -> bool:

@@ -6,6 +6,7 @@ there are added to the schema that Arrow uses for the next buffer.
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -22,6 +23,7 @@ from clickrank.pipeline.sources.files import RawFile
 from clickrank.pipeline.sources.text import NOT_UTF8, Text, open_text
 
 SAMPLE_LINES = 200
+BLANK_LINE = re.compile(rb"\n\s*\n")
 
 Paths = dict[str, tuple[str, ...]]
 
@@ -89,9 +91,11 @@ def read_together(texts: Sequence[Text], wanted: Wanted, first_uri: str) -> Chun
             return None
         body = text.head[text.start :].strip(b"\r\n")
         bodies.append(body and body + b"\n")
+    if BLANK_LINE.search(b"\n" + (buffer := b"".join(bodies))):
+        return None  # a file's lines would not count its rows
     parser = _Parser(paths, b"\n")
     parser.learn(first)
-    chunk = parser.chunk(buffer := b"".join(bodies), (0, len(buffer)))
+    chunk = parser.chunk(buffer, (0, len(buffer)))
     chunk.file_rows = [body.count(b"\n") for body in bodies]
     return None if chunk.problems or len(chunk.frame) != sum(chunk.file_rows) else chunk
 
