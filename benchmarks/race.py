@@ -1,26 +1,31 @@
 """From a real log's raw text to the validation AUC of the best tuned peer, as one command."""
 
-import json
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import Table
 from benchmarks.real_logs import available, real_log, run_on
-from benchmarks.tuning import PEERS, trials
+from benchmarks.tuning import PEERS, trials, tuned
 
 RACED = [name for name in PEERS if name != "scikit-learn's LR"]
 SPLITS = ("train", "valid")
 MARGINS = (0, 0.002)
 """A peer's last thousandths take it long, so the race is also run to a little below its best."""
-WIDE = ("model.embedding_dim=32", "model.vector_gain=24", "model.mlp=[256,128]")
 OUR_SETTINGS = {
     **{f"{n} epoch{'s' * (n > 1)}": (f"train.epochs={n}",) for n in (1, 2, 3, 4)},
-    "the defaults": (),
-    "wide": (*WIDE, "features.min_count=2", "train.epochs=8"),
+    "the default epochs": (),
 }
 """As each peer stops at the bar, we take the first of these that reaches it."""
+RECIPES = {
+    "Frappe": (
+        "features.crosses=[{of: [user, item]}]",
+        "features.min_count=1",
+        "train.embedding_penalty=300",
+    )
+}
+"""What `jobs/configs` adds to the required keys, for the logs that have a recipe there."""
 ROUNDS = 3
 
 
@@ -53,31 +58,45 @@ def _ours(log, settings):
     return done.seconds, metrics["valid"][log.metric]
 
 
+def _raced(log, bar, ours):
+    """The fastest peer to reach the bar, its seconds, ours, and the ratio. The two take turns."""
+    entered = {name: found for name in RACED if (found := _quickest_trial(name, log, bar))}
+    first = {name: _peer_seconds(name, log, options) for name, options in entered.items()}
+    fastest = min(first, key=first.get)
+    theirs, own = [first[fastest]], [ours()[0]]
+    while len(own) < ROUNDS:
+        theirs.append(_peer_seconds(fastest, log, entered[fastest]))
+        own.append(ours()[0])
+    ratio = median(other / mine for other, mine in zip(theirs, own, strict=True))
+    return fastest, f"{median(theirs):.1f}", f"{median(own):.1f}", f"{ratio:.2f}x"
+
+
 def _rows(title):
-    log = real_log(title)
-    best = max(trial["valid"] for name in RACED for trial in trials(name, log))
-    our_auc = cache(lambda setting: _ours(log, OUR_SETTINGS[setting])[1])
-    for bar in (best - margin for margin in MARGINS):
-        entered = {name: found for name in RACED if (found := _quickest_trial(name, log, bar))}
-        first = {name: _peer_seconds(name, log, options) for name, options in entered.items()}
-        fastest = min(first, key=first.get)
-        print(title, json.dumps(first), json.dumps(entered[fastest]), flush=True)
-        setting = next((name for name in OUR_SETTINGS if our_auc(name) >= bar), None)
-        if setting is None:
-            reached = f"reaches {max(map(our_auc, OUR_SETTINGS)):.4f}"
-            yield title, f"{bar:.4f}", fastest, f"{first[fastest]:.1f}", reached, "", ""
+    """Where we fall short of the best peer, the race is to the best that we do reach."""
+    log, recipe = real_log(title), RECIPES.get(title, ())
+    ours = {name: partial(_ours, log, (*recipe, *own)) for name, own in OUR_SETTINGS.items()}
+    our_auc = cache(lambda setting: ours[setting]()[1])
+    for best, name in sorted(((tuned(name, log)["valid"], name) for name in RACED), reverse=True):
+        if not any(our_auc(setting) >= best for setting in ours):
+            reached = f"{max(map(our_auc, ours)):.4f} at best"
+            yield title, f"{best:.4f}", reached, name, "", "", "not reached"
             continue
-        theirs, own = [first[fastest]], [_ours(log, OUR_SETTINGS[setting])[0]]
-        while len(own) < ROUNDS:
-            theirs.append(_peer_seconds(fastest, log, entered[fastest]))
-            own.append(_ours(log, OUR_SETTINGS[setting])[0])
-        ratio = median(other / mine for other, mine in zip(theirs, own, strict=True))
-        times = (f"{median(seconds):.1f}" for seconds in (theirs, own))
-        yield title, f"{bar:.4f}", fastest, next(times), setting, next(times), f"{ratio:.2f}x"
+        for bar in (best - margin for margin in MARGINS):
+            setting = next(setting for setting in ours if our_auc(setting) >= bar)
+            yield title, f"{bar:.4f}", setting, *_raced(log, bar, ours[setting])
+        return
 
 
 def race():
-    header = ["log", "validation AUC", "fastest peer", "seconds", "clickrank", "seconds", "ours is"]
+    header = [
+        "log",
+        "validation AUC",
+        "clickrank",
+        "fastest peer",
+        "its seconds",
+        "ours",
+        "ours is",
+    ]
     with Table("race", *header) as table:
         for title in available():
             for row in _rows(title):

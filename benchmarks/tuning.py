@@ -12,6 +12,8 @@ from benchmarks.accuracy import SPLITS
 from benchmarks.measure import peer
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
+SEARCH_SECONDS = 600
+"""Every trial finishes, but none begins once a peer has trained for this long on a log."""
 
 
 class Peer(NamedTuple):
@@ -84,6 +86,8 @@ def trials(name, log):
     tried = [best]
     for changes in PEERS[name].changes:
         for change in changes:
+            if sum(own["curve"][-1][0] - own["curve"][0][0] for own in tried) > SEARCH_SECONDS:
+                return tried
             tried.append(trial(name, log, best["options"] | change))
             if tried[-1]["valid"] <= best["valid"]:
                 break

@@ -7,22 +7,11 @@ data:
   label: label
 features:
   sparse: [user, item, daytime, weekday, isweekend, homework, cost, weather, country, city]
+  # A user opens the same few apps again and again, so the pair says more than any context does.
+  crosses: [{of: [user, item]}]
   min_count: 1
 model:
   name: dcn_v2
-  embedding_dim: 32
-  vector_gain: 24
-  cross_layers: 2
-  cross_rank: 0
-  first_order: false
-  mlp: [400, 400]
-  activation: relu
-  batch_norm: true
-  dropout: 0.4
 train:
-  batch_size: 1024
-  epochs: 12
-  weight_decay: 0.2
-  embedding_penalty: 200
+  embedding_penalty: 300
   monitor: auc
-  patience: 2
