@@ -77,6 +77,8 @@ class RayCluster:
         self._spec = manifests("rayjob")["RayJob"]["spec"]
         self._variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._variables["RAY_DEDUP_LOGS"] = "0"
+        # By default Ray's workers yield to every other process, and the other tests starve them.
+        self._variables["RAY_worker_niceness"] = "0"
         self._variables["RAY_API_SERVER_ADDRESS"] = f"http://{head.address}:8265"
         head.file("config").mkdir()
         saved(config, head.file("config"))

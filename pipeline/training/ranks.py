@@ -51,6 +51,11 @@ class Ranks:
         self.neighbours = [rank for rank, own in enumerate(self.hardware) if own.host == host]
         """The ranks on this one's machine, itself included."""
 
+    def destroy_groups(self) -> None:
+        """Each gloo group has a thread that polls, so a process with many jobs must end them."""
+        for group in (self._control, self._patient, self.saving):
+            dist.destroy_process_group(group)
+
     def take_gpu(self, index: int) -> None:
         found, local = torch.cuda.device_count(), len(self.neighbours)
         index = index if found > 1 else 0  # a scheduler may show each rank only its own GPU
@@ -147,6 +152,8 @@ def joined(settings: TrainSettings, gpu: int | None = None, **rendezvous: Any) -
                 dist.destroy_process_group()
         if owned and ranks.count > 1:
             dist.destroy_process_group()
+        elif not owned:
+            ranks.destroy_groups()
 
 
 @contextmanager
