@@ -49,7 +49,8 @@ def _resolve(records: Iterable[dict[str, Any]], names: list[str], uri: str) -> P
     A field may be absent from the first records and appear later, so an unknown name is not an
     error. Its path is taken to be the name split at its dots.
     """
-    known, wanted = dict[str, tuple[str, ...]](), set(names)
+    known: Paths = {}
+    wanted = set(names)
     for record in records:
         known |= paths_of([record])
         if wanted <= known.keys():

@@ -150,10 +150,10 @@ def joined(settings: TrainSettings, gpu: int | None = None, **rendezvous: Any) -
             progress.mute(False)
             if owned and ranks.count == 1:
                 dist.destroy_process_group()
-        if owned and ranks.count > 1:
-            dist.destroy_process_group()
-        elif not owned:
+        if not owned:
             ranks.destroy_groups()
+        elif ranks.count > 1:
+            dist.destroy_process_group()
 
 
 @contextmanager
