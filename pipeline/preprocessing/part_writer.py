@@ -21,7 +21,6 @@ PART_BYTES = 96 << 20
 MOST_FINGERPRINTED_ROWS = 100_000
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 4 << 20
-MOST_DISTINCT_SHARE = 0.3
 PARQUET_OPTIONS = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
 ROWS, EXCLUDED, UNMATCHED = "rows", "excluded", "unmatched"
 
@@ -90,7 +89,7 @@ def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
                 size += values.nbytes
     block_rows = int(np.clip(BLOCK_BYTES * len(table) // size, 64, BLOCK_ROWS))
     sink = pa.BufferOutputStream()
-    repetitive = [name for name in table.column_names if _is_repetitive(name, table[name])]
+    repetitive = list(filter(_is_repetitive, table.column_names))
     repetitive += [f"{name}.list.element" for name in repetitive]
     pq.write_table(table, sink, block_rows, use_dictionary=repetitive, **PARQUET_OPTIONS)
     name = f"{xxhash.xxh3_128_hexdigest(stored := sink.getvalue())}.parquet"
@@ -104,13 +103,6 @@ def _write_part(folder: str, table: pa.Table, extras: set[str]) -> Part:
     )
 
 
-def _is_repetitive(name: str, column: pa.ChunkedArray) -> bool:
-    """A dictionary shrinks such a column as much as zstd would, and is three times as fast to read.
-
-    For any other, making the dictionary would take longer than writing all the values.
-    """
-    if name.startswith(("number_", "vector_", "time", "date_", ROW_HASH)):
-        return False
-    if pa.types.is_list(column.type):
-        return True
-    return len(column[:BLOCK_ROWS].unique()) < MOST_DISTINCT_SHARE * BLOCK_ROWS
+def _is_repetitive(name: str) -> bool:
+    """A dictionary shrinks such a column as much as zstd would, and reads three times as fast."""
+    return not name.startswith(("number_", "vector_", "time", "date_", ROW_HASH))
