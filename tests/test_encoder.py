@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 import xxhash
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from clickrank.pipeline.encoding.context import MISSING_IDS
@@ -147,6 +147,13 @@ MOMENT = datetime(2024, 3, 25, 15, 4, tzinfo=UTC)
 )
 def test_times_as_people_write_them(cell):
     assert clean("time", [cell]) == [MOMENT.timestamp() * 1e6]
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 21 * 10**12), min_size=1))
+@example([20240201, 1_700_000_000])
+@example([1_700_000_000 * 10**power for power in (0, 3, 6, 9)])
+def test_an_integer_is_the_same_time_as_its_digits(numbers):
+    assert encode("time", numbers, pl.Int64) == encode("time", list(map(str, numbers)))
 
 
 def test_dates_and_patterns():

@@ -64,6 +64,8 @@ def now() -> int:
 def _parse(cells: pl.Series, context: ParseContext, calendar: bool) -> pl.Series:
     if cells.dtype in (pl.Datetime, pl.Date):
         return cells.dt.epoch("us")
+    if not calendar and (epochs := _plain_epochs(cells, context)) is not None:
+        return epochs
     # A typed number is read by its digits, since 20240325 is a date. This is safe because the
     # column's decimal mark is not applied to times.
     cells = cells.cast(pl.Float64) if cells.dtype.is_float() else cells
@@ -75,6 +77,32 @@ def _parse(cells: pl.Series, context: ParseContext, calendar: bool) -> pl.Series
     reason = "is not a time; set data.time_format to its pattern, such as '%y%m%d%H'"
     context.report(cells, times.is_null() & text.is_not_null(), reason)
     return times
+
+
+def _plain_epochs(cells: pl.Series, context: ParseContext) -> pl.Series | None:
+    """Reads a column of integers that can only be epoch numbers, without making text of them."""
+    written = context.written
+    if cells.dtype != pl.Int64 or cells.has_nulls() or written.time_format or written.missing:
+        return None
+    size = np.abs((whole := cells.to_numpy()).astype(float))
+    if any(_may_be_compact(size, digits).any() for digits in COMPACT):
+        return None
+    factor, divisor = _to_microseconds(size)
+    return pl.Series(whole * factor // divisor)
+
+
+def _to_microseconds(size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factor and the divisor for epoch numbers.
+
+    Their size tells whether they count seconds, milli-, micro- or nanoseconds.
+    """
+    factor = np.where(size < 1e11, 10**6, np.where(size < 1e14, 10**3, 1))
+    return factor, np.where(size < 1e17, 1, 1000)
+
+
+def _may_be_compact(size: np.ndarray, digits: int) -> np.ndarray:
+    """Whether numbers have this many digits, and begin with a year from 1970 to 2099."""
+    return (size >= 1.97 * 10 ** (digits - 1)) & (size < 2.1 * 10 ** (digits - 1))
 
 
 def by_pattern(text: pl.Series, pattern: str) -> pl.Series:
@@ -106,18 +134,14 @@ def _parse_text(text: pl.Series, context: ParseContext) -> pl.Series:
 
 
 def _from_digits(text: pl.Series, context: ParseContext) -> pl.Series:
-    """Reads compact dates such as 20240325, and epoch numbers.
-
-    An epoch number's size tells whether it counts seconds, milli-, micro- or nanoseconds.
-    """
+    """Reads compact dates such as 20240325, and epoch numbers."""
     whole, number = text.cast(pl.Int64, strict=False), text.cast(pl.Float64, strict=False)
     size = np.nan_to_num(number.abs().to_numpy())
-    scale = pl.Series(np.select([size < 1e11, size < 1e14], [10**6, 10**3], 1))
-    times = (whole * scale).fill_null((number * scale).round().cast(pl.Int64, strict=False))
-    times = times // pl.Series(np.where(size < 1e17, 1, 1000))
+    factor, divisor = map(pl.Series, _to_microseconds(size))
+    times = (whole * factor).fill_null((number * factor).round().cast(pl.Int64, strict=False))
+    times = times // divisor
     for digits, pattern in COMPACT.items():
-        compact = (size >= 1.97 * 10 ** (digits - 1)) & (size < 2.1 * 10 ** (digits - 1))
-        if compact.any():
+        if (compact := _may_be_compact(size, digits)).any():
             times = by_pattern(text.set(pl.Series(~compact), None), pattern).fill_null(times)
     return times
 
