@@ -17,11 +17,12 @@ ROUNDS = 3
 INTERNALS = "clickrank.pipeline.training.torchrec_internals"
 TABLES, UNPACK, ONEDNN = "table kernels", "fused unpacking", "oneDNN products"
 BYPASS, THREADS, STOCK = "one-rank bypass", "thread pool", "`train.kernels=stock`"
-HIDDEN, POLARS = "fused hidden layers", "Polars' CSV parser"
+HIDDEN, ATTENTION, POLARS = "fused hidden layers", "fused attention", "Polars' CSV parser"
 SWITCHES = {
     TABLES: {f"{INTERNALS}.replace_lookups": lambda *_: None},
     UNPACK: {"clickrank.models.cpu.unpack.fuse_unpack": lambda *_: None},
     HIDDEN: {"clickrank.models.cpu.hidden.fuse_hidden_layers": lambda *_: None},
+    ATTENTION: {"clickrank.models.cpu.attention.fuse_attention": lambda *_: None},
     POLARS: {"clickrank.pipeline.sources.delimited.FEWEST_PLAIN_BYTES": float("inf")},
     ONEDNN: {"clickrank.models.cpu.linear.use_onednn": lambda *_: None},
     BYPASS: {

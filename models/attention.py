@@ -31,13 +31,22 @@ class Attention(nn.Module):
     def forward(self, candidate: Tensor, history: IdSequence) -> Tensor:
         """[batch, dim] and [batch, length, dim] -> [batch, dim]."""
         vectors, mask = history
-        query, keys = GAIN * candidate, GAIN * vectors
-        lengths = mask.sum(1, keepdim=True).to(vectors.dtype)
-        from_start = torch.arange(mask.shape[1], device=mask.device).to(vectors.dtype)
+        query, lengths = GAIN * candidate, mask.sum(1, keepdim=True).to(vectors.dtype)
+        of_row = self.candidate(torch.cat([query, lengths.log1p()], 1))
+        # `item` is a layer on [key, key * query]. Folding each row's query into its weights gives
+        # the same result, and saves making that input, which is twice the size of the history.
+        alone, with_query = (GAIN * self.item.weight.T).chunk(2)
+        folded = alone + with_query * query[:, :, None]
+        return self.weighted_sum(vectors, lengths, of_row, folded) / lengths.clamp(min=1)
+
+    def weighted_sum(
+        self, vectors: Tensor, lengths: Tensor, of_row: Tensor, folded: Tensor
+    ) -> Tensor:
+        """All the work for each id. `of_row` and `folded` are a row's hidden bias and weights."""
+        from_start = torch.arange(vectors.shape[1], device=vectors.device).to(vectors.dtype)
         # Either end of a list may be the latest, so the distances from both are given.
         from_end = (lengths - 1 - from_start).clamp(min=0)
         distances = torch.stack([from_start.expand_as(from_end), from_end], 2).log1p()
-        hidden = self.item(torch.cat([keys, keys * query[:, None]], 2)) + distances @ self.places
-        hidden = hidden + self.candidate(torch.cat([query, lengths.log1p()], 1))[:, None]
-        weights = GAIN * self.weight(nn.functional.silu(hidden)).to(vectors.dtype)
-        return (weights * vectors).sum(1) / lengths.clamp(min=1)
+        hidden = torch.baddbmm(distances @ self.places + of_row[:, None], vectors, folded)
+        weights = GAIN * self.weight(nn.functional.silu(hidden))
+        return (weights.transpose(1, 2) @ vectors)[:, 0].to(vectors.dtype)

@@ -44,6 +44,11 @@ class Unpack(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.groups, self.shape = layout.groups, layout.shape
+        self.unpenalized = [
+            group
+            for group in self.groups
+            if not any(field.penalized for field in layout.fields[group.fields])
+        ]
         # For each column of each group's rows, whether it is in a vector or is a linear weight.
         kinds = [torch.zeros(2, group.width) for group in self.groups]
         for group, kind in zip(self.groups, kinds, strict=True):
@@ -79,7 +84,7 @@ class Unpack(nn.Module):
                 vectors.append(vector.flatten(1))
             if group.linear_at is not None:
                 linears.append(rest.narrow(2, group.linear_at - group.dim, labels).sum(1))
-            if penalty:
+            if penalty and group not in self.unpenalized:
                 # With its gradient written out, the penalty takes a quarter of the operations.
                 strengths = torch.add(kind[0] * penalty.vectors, kind[1], alpha=penalty.linear)
                 pull = (rows.detach() * strengths).mul_(penalty.rarity[:, group.fields, None])

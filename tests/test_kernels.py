@@ -19,9 +19,11 @@ from torch import nn
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from clickrank.jobs.train import train
+from clickrank.models.attention import Attention
 from clickrank.models.catalogue import spec_of
-from clickrank.models.cpu import hidden, linear, tables, unpack
+from clickrank.models.cpu import attention, hidden, linear, silu, tables, unpack
 from clickrank.models.cpu.tables import FusedTables
+from clickrank.models.head import IdSequence
 from clickrank.models.layers import MLP
 from clickrank.models.network import Penalty
 from clickrank.models.norms import RankShare, share_batch
@@ -201,9 +203,30 @@ def test_fused_hidden_layers_equal_torchs(slices, rows, width, dropout, spread):
         assert (fused - exact).abs().max() <= 2e-4 * exact.abs().max().clamp(min=0.1)
 
 
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.integers(1, 20), st.integers(0, 3))
+def test_fused_attention_equals_torchs(lengths, dim, padding):
+    torch.manual_seed(0)
+    mask, module = torch.arange(9) < torch.tensor(lengths)[:, None], Attention(dim)
+    for weight in module.parameters():
+        nn.init.normal_(weight, std=0.3)
+    rows = 0.1 * torch.randn(len(lengths), 9, dim + padding) * mask[:, :, None]
+    query, pull = 0.1 * torch.randn(2, len(lengths), dim)
+    modules, found = [module, copy.deepcopy(module).double()], []
+    attention.fuse_attention(module)
+    for own in modules:
+        inputs = [x.to(own.places, copy=True).requires_grad_() for x in (rows, query)]
+        out = own(inputs[1], IdSequence(inputs[0][:, :, :dim], mask))
+        d_rows, *grads = torch.autograd.grad((out * pull).sum(), [*inputs, *own.parameters()])
+        found.append([out, d_rows * mask[:, :, None], *grads])  # padding has no table row to learn
+    assert "WeightedSum" in found[0][0].grad_fn.next_functions[0][0].name()
+    for fused, exact in zip(*found, strict=True):
+        assert (fused - exact).abs().max() <= 1e-4 * exact.abs().max().clamp(min=0.01)
+
+
 def test_the_kernels_sigmoid_is_as_exact_as_it_says():
     points = np.linspace(-40, 40, 2001, dtype=np.float32)
-    found = [hidden._sigmoid(point) for point in points]
+    found = [silu.sigmoid(point) for point in points]
     np.testing.assert_allclose(found, 1 / (1 + np.exp(-points.astype(float))), rtol=0, atol=2e-7)
 
 

@@ -4,26 +4,19 @@ Plain torch passes over a layer's output about a dozen times for these, and norm
 a call of its own. Here a thread takes a slice and is done with it while it is in the cache.
 """
 
-import math
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import prange
-from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor, nn
 
 from clickrank.models.cpu import simd
+from clickrank.models.cpu.silu import silu_and_slope
 from clickrank.models.layers import MLP, BatchNorm, Dropout
 
-ZERO, ONE, SATURATED, LOG2_E = map(np.float32, (0, 1, 60, math.log2(math.e)))
-ROUNDER = np.float32(1.5 * 2**23 + 127)
-"""Adding this to a float rounds it, and leaves in its low bits the exponent of that power of 2."""
-_FITTED = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial)
-POWER_OF_TWO = tuple(_FITTED.coef.astype(np.float32))
-"""The terms of a polynomial that is close to 2 ** t, for t from -0.5 to 0.5."""
+ZERO, ONE = np.float32(0), np.float32(1)
 NO_DRAWS = np.empty((0, 0, 0), np.int16)
 
 
@@ -82,17 +75,6 @@ def _sliced(shape: tuple[int, ...], *tensors: Tensor) -> list[np.ndarray]:
     return [simd.flat(tensor).reshape(shape) for tensor in tensors]
 
 
-@numba.njit(inline="always", error_model="numpy")
-def _sigmoid(y: Any) -> Any:
-    """Numba cannot vectorize a loop that calls `exp`. So this takes exp(-y) as a power of two,
-    whose whole part goes straight into a float's exponent. It is within 2e-7 of the true value."""
-    power = min(max(-y * LOG2_E, -SATURATED), SATURATED)
-    rounded = np.float32(power + ROUNDER)
-    scale = np.uint32(rounded.view(np.uint32) << np.uint32(23)).view(np.float32)
-    t, (a, b, c, d, e, f) = power - (rounded - ROUNDER), POWER_OF_TWO
-    return ONE / (ONE + scale * (a + t * (b + t * (c + t * (d + t * (e + t * f))))))
-
-
 @simd.parallel
 def _forward(
     x: Any,
@@ -130,8 +112,7 @@ def _forward(
         for row in range(rows):
             for at in range(width):
                 y = (own[row, at] - mean[at]) * rstd[at] * weight[at] + bias[at]
-                gate = _sigmoid(y)
-                into[row, at], slope[row, at] = y * gate, gate + y * gate * (ONE - gate)
+                into[row, at], slope[row, at] = silu_and_slope(y)
             for at in range(width if len(draws) else 0):
                 kept = scale if draws[part, row, at] >= threshold else ZERO
                 into[row, at] *= kept

@@ -36,11 +36,13 @@ def choose_kernels(config: Config, layout: Layout, rows: int, device_type: str) 
 
 def fuse(network: Network, sharded_tables: Any, layout: Layout, config: Config) -> None:
     """Swaps each fused kernel in, wherever it applies. No other code puts one to use."""
-    from clickrank.models.cpu import hidden, linear, tables, unpack  # numba is slow to import
+    # Numba is slow to import, so a run with stock kernels goes without.
+    from clickrank.models.cpu import attention, hidden, linear, tables, unpack
 
     if not config.train.rowwise:  # the table kernels keep a sum for each weight
         torchrec_internals.replace_lookups(sharded_tables, tables.FusedTables)
         torchrec_internals.skip_exchange(sharded_tables)
     unpack.fuse_unpack(network, layout, spec_of(config.model.name))
     hidden.fuse_hidden_layers(network)
+    attention.fuse_attention(network)
     linear.use_onednn(network)
