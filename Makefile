@@ -30,7 +30,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # The servers that some tests need, and Petastorm's environment. Without them, those skip.
-tools: install .tools/conda/bin/valkey-server
+tools: .tools/conda/bin/valkey-server install
 	$(BIN)/python -m benchmarks.environments petastorm
 
 .tools/conda/bin/valkey-server:
