@@ -40,7 +40,7 @@ ALL = {
         ),
         overload.overload,
         *(remote.remote_reader, remote.busy_loop, remote.large_bundle, savings.savings),
-        *(commands.commands, shapes.shapes, scale.growth, scale.many_ids, scale.huge_tables),
+        *(commands.commands, shapes.shapes, scale.many_ids, scale.huge_tables),
         *(defaults.defaults, accuracy.frappe, accuracy.movielens, daily.replay),
         *(unattended.changes, unattended.side_tables),
         *(labels.census, labels.kuairand),

@@ -1,20 +1,21 @@
-"""Accuracy on real logs. FRAPPE names a folder with Frappe_x1's train, valid and test.csv."""
+"""Each model on real logs. FRAPPE names a folder with Frappe_x1's train, valid and test.csv."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
+from functools import cache
 
-import numpy as np
+import polars as pl
+import yaml
+from sklearn.metrics import roc_auc_score
 
 import clickrank
 from benchmarks.environments import ROOT
 from benchmarks.measure import Table
+from benchmarks.seeds import Runs, files_in
 from benchmarks.workload import SHARED, WORK
 from clickrank.models.catalogue import MODELS
 
-SPLITS = ("train", "valid", "test")
-SEEDS = 3
 LEADERBOARD = {
     "lr": 0.9356,
     "fm": 0.9671,
@@ -24,66 +25,45 @@ LEADERBOARD = {
     "dcn_v2": 0.9845,
 }
 MOVIELENS = {"sparse": ["user", "movie", "year", {"name": "genres", "separator": "|"}]}
+HEADER = ["test AUC", "logloss", "AUC lost to int8"]
 
 
-def files_in(folder):
-    return {f"data.{split}": Path(folder, f"{split}.csv") for split in SPLITS}
-
-
-def over_seeds(config, overrides):
-    """Mean test AUC, its range, and mean test logloss."""
-    overrides = overrides | {"output": WORK / "accuracy"}
-    tests = [
-        clickrank.run(config, overrides | {"train.seed": seed}, restart=True)["test"]
-        for seed in range(SEEDS)
-    ]
-    aucs = [test["auc"] for test in tests]
-    logloss = np.mean([test["logloss"] for test in tests])
-    return f"{np.mean(aucs):.4f}", f"{min(aucs):.4f} to {max(aucs):.4f}", f"{logloss:.4f}"
-
-
-def int8_cost(config, test):
-    """Of the run that `over_seeds` made last."""
-    import polars as pl
-    from sklearn.metrics import roc_auc_score
-
-    rows, aucs = pl.read_csv(test), []
+def _cells(runs):
+    """The cost of int8 is that of the first seed's run."""
+    config, aucs = runs.configs[0].with_suffix("") / "config.yaml", []
+    rows = pl.read_csv(yaml.safe_load(config.read_text())["data"]["test"])
     for tables in ("fp32", "int8"):
-        clickrank.export(config, WORK / tables, {"output": WORK / "accuracy"}, tables=tables)
+        clickrank.export(config, WORK / tables, tables=tables)
         aucs.append(roc_auc_score(rows[:, 0], clickrank.load(WORK / tables).predict(rows)))
-    return f"{aucs[0] - aucs[1]:+.6f}"
+    lost = f"{aucs[0] - aucs[1]:+.6f}"
+    return runs.mean_and_range("test", "auc"), runs.mean("test", "logloss"), lost
+
+
+def frappe_recipe(model):
+    recipe = yaml.safe_load((ROOT / f"jobs/configs/frappe_{model}.yaml").read_text())
+    return recipe | {"data": recipe["data"] | files_in(os.environ["FRAPPE"])}
 
 
 def frappe():
-    if not (folder := os.getenv("FRAPPE")):
+    if not os.getenv("FRAPPE"):
         return print("Skipped: FRAPPE is not set.")
-    with Table(
-        "frappe", "recipe", "test AUC", "range", "logloss", "leaderboard", "AUC lost to int8"
-    ) as table:
-        for model in MODELS:
-            recipe, files = ROOT / f"jobs/configs/frappe_{model}.yaml", files_in(folder)
-            cells = over_seeds(recipe, files)
-            table.add(
-                model,
-                *cells,
-                str(LEADERBOARD.get(model, "")),
-                int8_cost(recipe, files["data.test"]),
-            )
+    with Table("frappe", "recipe", *HEADER, "leaderboard") as table:
+        for model, runs in [(model, Runs(frappe_recipe(model))) for model in MODELS]:
+            table.add(model, *_cells(runs), str(LEADERBOARD.get(model, "")))
 
 
+@cache
 def movielens_folder():
     subprocess.run([sys.executable, SHARED / "tools/movielens.py", WORK / "movielens"], check=True)
     return WORK / "movielens"
 
 
+def movielens_settings():
+    return {"data": files_in(movielens_folder()) | {"label": "liked"}, "features": MOVIELENS}
+
+
 def movielens():
-    files = files_in(movielens_folder())
-    config = {
-        "output": "unused",
-        "data": {"train": "unused", "label": "liked"},
-        "features": MOVIELENS,
-    }
-    with Table("movielens", "model", "test AUC", "range", "logloss", "AUC lost to int8") as table:
-        for model in MODELS:
-            cells = over_seeds(config, files | {"model.name": model})
-            table.add(model, *cells, int8_cost(config, files["data.test"]))
+    every = {model: Runs(movielens_settings(), f"model.name={model}") for model in MODELS}
+    with Table("movielens", "model", *HEADER) as table:
+        for model, runs in every.items():
+            table.add(model, *_cells(runs))

@@ -73,6 +73,9 @@ def column(workload_of, rows):
     for name, command in every_command.items():
         done = run(*CLICKRANK, *command)
         yield f"`{name}`", f"{done.seconds:.1f} s, {done.peak_gb:.1f} GB"
+        if name == "train":
+            stalled = workload.metrics(OUTPUT)["seconds"]["checkpoints"]
+            yield "of which, waiting for checkpoints", f"{stalled:.2f} s"
     yield from run(sys.executable, "-m", __spec__.name, log).result.items()
 
 
@@ -81,7 +84,7 @@ def commands():
         "reference, 10,000 rows": (_reference, 10_000),
         "reference, 20M": (_reference, 20_000_000),
         "feed, 10,000 rows": (_feed, 10_000),
-        "feed, 2M": (_feed, 2_000_000),
+        "feed, 1M": (_feed, 1_000_000),
     }
     columns = [dict(column(*case)) for case in cases.values()]
     with Table("commands", "command", *cases) as table:

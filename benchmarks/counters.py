@@ -3,20 +3,18 @@
 EBNERD names a folder with EB-NeRD's train, valid and test.parquet, and history.parquet.
 """
 
-import json
 import os
 import re
-import shutil
 from pathlib import Path
 
-import numpy as np
 import yaml
 
-from benchmarks.accuracy import SEEDS
 from benchmarks.environments import ROOT
-from benchmarks.measure import CLICKRANK, Table, run
-from benchmarks.workload import SHARED, WORK
+from benchmarks.measure import Table
+from benchmarks.seeds import Runs
+from benchmarks.workload import SHARED
 
+KUAIRAND = SHARED / "data/kuairand-pure"
 MOVIELENS = """
 data:
   train: ratings.csv
@@ -45,67 +43,56 @@ def located(recipe, folder):
     return settings
 
 
-def over_seeds(recipe, folder, metrics, *overrides):
-    """Each test metric's mean and range, and the mean seconds of a whole run from the raw log."""
-    settings, output = located(recipe, folder), WORK / "counters"
-    WORK.mkdir(parents=True, exist_ok=True)
-    (config := WORK / "counters.yaml").write_text(
-        yaml.safe_dump(settings | {"output": str(output)})
-    )
-    found, seconds = [], []
-    for seed in range(SEEDS):
-        shutil.rmtree(output, ignore_errors=True)
-        seconds.append(run(*CLICKRANK, "run", config, f"train.seed={seed}", *overrides).seconds)
-        test = json.loads((output / "metrics.json").read_text())["test"]
-        found.append([test[name] for name in metrics])
-    cells = [f"{np.mean(v):.4f} ({min(v):.4f} to {max(v):.4f})" for v in zip(*found, strict=True)]
-    return [*cells, f"{np.mean(seconds):.0f}"]
-
-
 def news():
-    if not os.getenv("EBNERD"):
+    if not (folder := os.getenv("EBNERD")):
         return print("Skipped: set EBNERD.")
-    plain, ranked = recipes("cookbook-news.md")
+    plain, ranked = (located(recipe, Path(folder)) for recipe in recipes("cookbook-news.md"))
     unranked = [f"features.counters.{place}.rank=false" for place in (0, 1)]
-    with Table("news", "features", "request AUC", "seconds") as table:
-        for title, recipe, overrides in (
-            ("No counters", plain, ["features.counters=[]"]),
-            ("The first recipe, refreshed daily", plain, ["features.refresh=1d"]),
-            ("The first recipe, refreshed hourly", plain, ["features.refresh=1h"]),
-            ("**The first recipe**", plain, []),
-            ("The first recipe, without the request's length", plain, ["features.dense=[]"]),
-            ("The second recipe, without ranks", ranked, unranked),
-            ("**The second recipe**", ranked, []),
-        ):
-            table.add(
-                title, *over_seeds(recipe, Path(os.environ["EBNERD"]), ["request_auc"], *overrides)
-            )
+    rows = {
+        "No counters": Runs(plain, "features.counters=[]"),
+        "The first recipe, refreshed daily": Runs(plain, "features.refresh=1d"),
+        "The first recipe, refreshed hourly": Runs(plain, "features.refresh=1h"),
+        "**The first recipe**": Runs(plain),
+        "The first recipe, without the request's length": Runs(plain, "features.dense=[]"),
+        "The second recipe, without ranks": Runs(ranked, *unranked),
+        "**The second recipe**": Runs(ranked),
+    }
+    with Table("news", "features", "request AUC") as table:
+        for title, runs in rows.items():
+            table.add(title, runs.mean_and_range("test", "request_auc"))
+
+
+def feed_recipe():
+    """It is also judged within a user, which changes nothing in its training."""
+    recipe = located(recipes("cookbook-feed.md")[0], KUAIRAND)
+    recipe["evaluation"]["user"] = "user_id"
+    return recipe
 
 
 def feed():
-    (recipe,), folder = recipes("cookbook-feed.md"), SHARED / "data/kuairand-pure"
-    with Table("feed", "features", "AUC", "request AUC", "AUC within a user", "seconds") as table:
-        for title, overrides in (
-            ("Side tables only", ["features.counters=[]", "features.histories=[]"]),
-            ("And counters", ["features.histories=[]"]),
-            ("**And the history**", []),
-        ):
+    rows = {
+        "Side tables only": Runs(feed_recipe(), "features.counters=[]", "features.histories=[]"),
+        "And counters": Runs(feed_recipe(), "features.histories=[]"),
+        "**And the history**": Runs(feed_recipe()),
+    }
+    with Table("feed", "features", "AUC", "request AUC", "AUC within a user") as table:
+        for title, runs in rows.items():
             metrics = ["auc", "request_auc", "group_auc"]
-            table.add(
-                title, *over_seeds(recipe, folder, metrics, "evaluation.user=user_id", *overrides)
-            )
+            table.add(title, *(runs.mean_and_range("test", metric) for metric in metrics))
 
 
 def attention():
-    (recipe,), movielens = recipes("cookbook-feed.md"), SHARED / "data/movielens-small"
-    kuairand = SHARED / "data/kuairand-pure"
+    def compared(*given):
+        pooled = (["features.histories=[]"], ["features.histories.0.pooling=mean"], [])
+        return [Runs(*given, *own) for own in pooled]
+
+    movielens = located(MOVIELENS, SHARED / "data/movielens-small")
+    rows = {
+        "KuaiRand, with no counters": compared(feed_recipe(), "features.counters=[]"),
+        "KuaiRand, with counters": compared(feed_recipe()),
+        "MovieLens, split at random": compared(movielens),
+        "MovieLens, split by time": compared(movielens, "data.split.by=time"),
+    }
     with Table("attention", "test AUC", "no history", "mean", "attention") as table:
-        for title, *given in (
-            ("KuaiRand, with no counters", recipe, kuairand, ["auc"], "features.counters=[]"),
-            ("KuaiRand, with counters", recipe, kuairand, ["auc"]),
-            ("MovieLens, split at random", MOVIELENS, movielens, ["auc"]),
-            ("MovieLens, split by time", MOVIELENS, movielens, ["auc"], "data.split.by=time"),
-        ):
-            poolings = [f"features.histories.0.pooling={how}" for how in ("mean", "attention")]
-            found = (over_seeds(*given, own)[0] for own in ("features.histories=[]", *poolings))
-            table.add(title, *found)
+        for title, row in rows.items():
+            table.add(title, *(runs.mean_and_range("test", "auc") for runs in row))

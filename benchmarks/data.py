@@ -17,6 +17,11 @@ from benchmarks.measure import CLICKRANK, Table, peer, rate, run
 from benchmarks.peers.common import BATCH, COLUMNS, report
 
 FORMAT_ROWS, SMALL_FILES = 1_000_000, 20_000
+WRITERS = {
+    "tsv": partial(pl.DataFrame.write_csv, separator="\t"),
+    "jsonl": pl.DataFrame.write_ndjson,
+    "parquet": pl.DataFrame.write_parquet,
+}
 
 
 def preprocessing():
@@ -83,20 +88,22 @@ def formats():
     shutil.rmtree(folder)
 
 
+def in_files(rows, count, folder, ending):
+    """Writes the rows as that many files, and gives a config that reads them."""
+    for number, own in enumerate(rows.iter_slices(len(rows) // count)):
+        WRITERS[ending](own, f"{folder}/{number}.{ending}")
+    return workload.config("files", folder, True, data={"columns": None, "valid": None})
+
+
 def small_files():
     """The same million rows as one file and as 20,000, by the CPU time of all processes."""
     rows = workload.frame(workload.log(FORMAT_ROWS))
-    writers = {"tsv": partial(pl.DataFrame.write_csv, separator="\t")}
-    writers |= {"jsonl": pl.DataFrame.write_ndjson, "parquet": pl.DataFrame.write_parquet}
     with Table("small_files", "format", "one file, s", "20,000 files, s", "ratio") as table:
-        for ending, write in writers.items():
+        for ending in WRITERS:
             times = []
             for count in (1, SMALL_FILES):
                 with tempfile.TemporaryDirectory(dir=workload.WORK) as folder:
-                    for number, own in enumerate(rows.iter_slices(FORMAT_ROWS // count)):
-                        write(own, f"{folder}/{number}.{ending}")
-                    data = {"columns": None, "valid": None}
-                    config, before = workload.config("files", folder, True, data=data), os.times()
+                    config, before = in_files(rows, count, folder, ending), os.times()
                     run(*CLICKRANK, "preprocess", config)
                     times.append(sum(os.times()[2:4]) - sum(before[2:4]))
             table.add(ending, *(f"{t:.1f}" for t in times), f"{times[1] / times[0]:.1f}x")

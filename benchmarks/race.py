@@ -5,9 +5,12 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import Table
-from benchmarks.real_logs import available, real_log, run_on
+from benchmarks.accuracy import frappe_recipe
+from benchmarks.measure import CLICKRANK, Table, run
+from benchmarks.real_logs import available, real_log, settings_of
+from benchmarks.seeds import fresh_config
 from benchmarks.tuning import PEERS, trials, tuned
+from benchmarks.workload import metrics
 
 RACED = [name for name in PEERS if name != "scikit-learn's LR"]
 SPLITS = ("train", "valid")
@@ -18,32 +21,30 @@ OUR_SETTINGS = {
     "the default epochs": (),
 }
 """As each peer stops at the bar, we take the first of these that reaches it."""
-RECIPES = {
-    "Frappe": (
-        "features.crosses=[{of: [user, item]}]",
-        "features.min_count=1",
-        "train.embedding_penalty=300",
-    )
-}
-"""What `jobs/configs` adds to the required keys, for the logs that have a recipe there."""
-ROUNDS = 3
+ROUNDS, START_SECONDS, OUTPACED = 3, 5, 4
 
 
 def _stages_to(bar, trial):
     return next((n for n, (_, auc) in enumerate(trial["curve"], 1) if auc >= bar), None)
 
 
-def _quickest_trial(name, log, bar):
-    """The options, and the stages, with which a peer reaches the bar soonest, if it does."""
+def _entrants(log, bar):
+    """The options with which each peer reaches the bar soonest, going by its trials.
+
+    A peer that was several times slower there than another cannot be the fastest, and is left out.
+    """
 
     def seconds(trial):
         steps = [later - at for (at, _), (later, _) in pairwise(trial["curve"])]
-        return _stages_to(bar, trial) * median(steps or [0])
+        return START_SECONDS + _stages_to(bar, trial) * median(steps or [0])
 
-    reaching = [trial for trial in trials(name, log) if trial["valid"] >= bar]
-    if best := min(reaching, key=seconds, default=None):
-        return best["options"] | {"stages": _stages_to(bar, best)}
-    return None
+    reaching = ([own for own in trials(name, log) if own["valid"] >= bar] for name in RACED)
+    quickest = [min(own, key=seconds) for own in reaching if own]
+    return {
+        trial["peer"]: trial["options"] | {"stages": _stages_to(bar, trial)}
+        for trial in quickest
+        if seconds(trial) <= OUTPACED * min(map(seconds, quickest))
+    }
 
 
 def _peer_seconds(name, log, options):
@@ -52,15 +53,15 @@ def _peer_seconds(name, log, options):
     return done.result["curve"][-1][0] - done.began
 
 
-def _ours(log, settings):
-    monitor = f"train.monitor={log.metric}"
-    done, metrics = run_on(log, Path(log.folder, "race"), monitor, *settings, splits=SPLITS)
-    return done.seconds, metrics["valid"][log.metric]
+def _ours(log, settings, overrides):
+    config = fresh_config(settings, Path(log.folder, "race"))
+    done = run(*CLICKRANK, "run", config, f"train.monitor={log.metric}", *overrides)
+    return done.seconds, metrics(config)["valid"][log.metric]
 
 
 def _raced(log, bar, ours):
     """The fastest peer to reach the bar, its seconds, ours, and the ratio. The two take turns."""
-    entered = {name: found for name in RACED if (found := _quickest_trial(name, log, bar))}
+    entered = _entrants(log, bar)
     first = {name: _peer_seconds(name, log, options) for name, options in entered.items()}
     fastest = min(first, key=first.get)
     theirs, own = [first[fastest]], [ours()[0]]
@@ -73,8 +74,10 @@ def _raced(log, bar, ours):
 
 def _rows(title):
     """Where we fall short of the best peer, the race is to the best that we do reach."""
-    log, recipe = real_log(title), RECIPES.get(title, ())
-    ours = {name: partial(_ours, log, (*recipe, *own)) for name, own in OUR_SETTINGS.items()}
+    settings = settings_of(log := real_log(title), SPLITS)
+    if title == "Frappe":  # the only log that has a recipe in `jobs/configs`
+        settings = frappe_recipe("dcn_v2") | {"data": settings["data"]}
+    ours = {name: partial(_ours, log, settings, own) for name, own in OUR_SETTINGS.items()}
     our_auc = cache(lambda setting: ours[setting]()[1])
     for best, name in sorted(((tuned(name, log)["valid"], name) for name in RACED), reverse=True):
         if not any(our_auc(setting) >= best for setting in ours):

@@ -4,18 +4,21 @@ FRAPPE and EBNERD name the folders of the two logs that are not in `../shared/da
 """
 
 import os
-import shutil
 from pathlib import Path
 
 import polars as pl
-import yaml
 
-from benchmarks.accuracy import SPLITS, movielens_folder
+from benchmarks.accuracy import movielens_folder
 from benchmarks.counters import located, recipes
-from benchmarks.labels import CENSUS_NUMBERS, kuairand_with_side_tables
-from benchmarks.measure import CLICKRANK, run
+from benchmarks.labels import (
+    CENSUS_LEFT_OUT,
+    CENSUS_NUMBERS,
+    census_splits,
+    kuairand_with_side_tables,
+)
 from benchmarks.peers.common import COLUMNS, IDS, NUMBERS, Log
-from benchmarks.workload import SHARED, WORK, metrics
+from benchmarks.seeds import SPLITS
+from benchmarks.workload import SHARED, WORK
 
 FOLDS = 5
 """The two smallest logs have too few clicks for one test set, so each fifth takes a turn at it."""
@@ -26,14 +29,10 @@ def _text(path, **options):
 
 
 def census(_):
-    train, held_out = (
-        _text(SHARED / f"data/census-income/{name}.csv.gz")
-        .select(pl.all().str.strip_chars())
-        .with_columns(label=(pl.col("income") == "50000+.").cast(int))
-        .drop("income", "marital_stat", "instance_weight")
-        for name in ("train", "test")
-    )
-    return [train, held_out[::2], held_out[1::2]], {"numbers": CENSUS_NUMBERS}
+    label = (pl.col("income") == "50000+.").cast(int)
+    splits = (rows.select(pl.all().str.strip_chars()) for rows in census_splits())
+    frames = [rows.with_columns(label=label).drop(CENSUS_LEFT_OUT) for rows in splits]
+    return frames, {"numbers": CENSUS_NUMBERS}
 
 
 def kuairand(_):
@@ -127,18 +126,11 @@ def real_log(name, fold=0):
     return Log.load(folder)
 
 
-def run_on(log, output, *settings, splits=SPLITS, env=None):
-    """A fresh `clickrank run` with only the required keys, and the request if the log has one.
-
-    It gives the measurement and the metrics.
-    """
+def settings_of(log, splits=SPLITS):
+    """Only the required keys, and the request if the log has one."""
     lists = [{"name": name, "separator": separator} for name, separator in log.lists.items()]
-    config = {
-        "output": str(output),
+    return {
         "data": {split: log.path(split) for split in splits} | {"label": "label"},
         "features": {"dense": log.numbers, "sparse": log.ids + lists},
         "evaluation": {"request": log.request},
     }
-    shutil.rmtree(output, ignore_errors=True)
-    (path := output.with_suffix(".yaml")).write_text(yaml.safe_dump(config))
-    return run(*CLICKRANK, "run", path, *settings, env=env), metrics(path)

@@ -4,54 +4,36 @@ import os
 from pathlib import Path
 
 import numpy as np
-import yaml
 
-import clickrank
-from benchmarks.accuracy import MOVIELENS, SEEDS, files_in, movielens_folder
-from benchmarks.counters import located, recipes
-from benchmarks.environments import ROOT
+from benchmarks.accuracy import frappe_recipe, movielens_settings
+from benchmarks.counters import feed_recipe, located, recipes
 from benchmarks.measure import Table
-from benchmarks.workload import SHARED, WORK
+from benchmarks.seeds import Runs
 
 VARIANTS = {
-    "The defaults": {},
-    "Batch norm over the whole batch": {"model.batch_norm": True},
-    "Row-wise Adagrad": {"train.embedding_optimizer": "rowwise_adagrad"},
-    "Two ranks, bf16 exchange": {"train.workers": 2, "sharding.exchange_precision": "bf16"},
+    "The defaults": [],
+    "Batch norm over the whole batch": ["model.batch_norm=true"],
+    "Row-wise Adagrad": ["train.embedding_optimizer=rowwise_adagrad"],
+    "Two ranks, bf16 exchange": ["train.workers=2", "sharding.exchange_precision=bf16"],
 }
 
 
-def real_logs():
-    """Each log's config and metric. FRAPPE and EBNERD name folders, as in the other benchmarks."""
-
-    def in_folder(folder, label, features):
-        files = {key.removeprefix("data."): str(path) for key, path in files_in(folder).items()}
-        return {"data": files | {"label": label}, "features": features}
-
-    logs = {"MovieLens": (in_folder(movielens_folder(), "liked", MOVIELENS), "auc")}
-    if folder := os.getenv("FRAPPE"):
-        ids = yaml.safe_load((ROOT / "jobs/configs/frappe_lr.yaml").read_text())["features"][
-            "sparse"
-        ]
-        logs["Frappe"] = in_folder(folder, "label", {"sparse": ids}), "auc"
-    logs["KuaiRand"] = located(recipes("cookbook-feed.md")[0], SHARED / "data/kuairand-pure"), "auc"
+def _real_logs():
+    """Each log's settings and metric. FRAPPE and EBNERD name folders, as in the other tables."""
+    yield "MovieLens", movielens_settings(), "auc"
+    if os.getenv("FRAPPE"):
+        recipe = frappe_recipe("lr")
+        features = {"sparse": recipe["features"]["sparse"]}
+        yield "Frappe", {"data": recipe["data"], "features": features}, "auc"
+    yield "KuaiRand", feed_recipe(), "auc"
     if folder := os.getenv("EBNERD"):
-        logs["EB-NeRD"] = located(recipes("cookbook-news.md")[0], Path(folder)), "request_auc"
-    return logs
+        yield "EB-NeRD", located(recipes("cookbook-news.md")[0], Path(folder)), "request_auc"
 
 
 def savings():
-    logs = real_logs()
-    with Table("savings", "validation AUC", *logs) as table:
-        for title, changes in VARIANTS.items():
-            cells = []
-            for name, (config, metric) in logs.items():
-                given = changes | {"output": WORK / f"savings-{name}"}
-                found = [
-                    clickrank.run(config, given | {"train.seed": seed}, restart=True)["valid"][
-                        metric
-                    ]
-                    for seed in range(SEEDS)
-                ]
-                cells.append(f"{np.mean(found):.4f} ± {np.ptp(found) / 2:.4f}")
-            table.add(title, *cells)
+    names, settings, metrics = zip(*_real_logs(), strict=True)
+    rows = {title: [Runs(own, *changes) for own in settings] for title, changes in VARIANTS.items()}
+    with Table("savings", "validation AUC", *names) as table:
+        for title, row in rows.items():
+            found = (runs.values("valid", key) for runs, key in zip(row, metrics, strict=True))
+            table.add(title, *(f"{np.mean(own):.4f} ± {np.ptp(own) / 2:.4f}" for own in found))

@@ -1,4 +1,4 @@
-"""Long logs, many ids and large tables."""
+"""Many ids and large tables."""
 
 import re
 import shutil
@@ -8,37 +8,10 @@ import numpy as np
 import polars as pl
 
 from benchmarks import workload
-from benchmarks.measure import CLICKRANK, Table, rate, run
+from benchmarks.measure import CLICKRANK, Table, run
 from tests.support.services import SeaweedFS
 
 TABLE_GB = 12
-
-
-def growth():
-    """The whole of `run` with DeepFM, from the raw log."""
-    header = [
-        "rows",
-        "seconds",
-        "rows/s in training",
-        "peak GB, all processes",
-        "stall a checkpoint",
-    ]
-    with Table("growth", *header) as table:
-        for rows in (2_000_000, 20_000_000):
-            path = workload.config(
-                f"log-{rows}", workload.log(rows), True, model={"name": "deepfm"}
-            )
-            done = run(*CLICKRANK, "run", path, "train.checkpoint_every=200")
-            found = workload.metrics(path)
-            stall = found["seconds"]["checkpoints"] / (found["train"]["steps"] // 200 + 1)
-            speed = rate(found["train"]["rows_per_second"])
-            table.add(
-                f"{rows // 10**6}M",
-                f"{done.seconds:.0f}",
-                speed,
-                f"{done.peak_gb:.1f}",
-                f"{stall:.2f} s",
-            )
 
 
 def distinct_ids(name, millions):

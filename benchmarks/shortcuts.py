@@ -6,24 +6,28 @@ A shortcut is code of our own that stands in for a library's. It stays only whil
 import shutil
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
 from benchmarks import workload
+from benchmarks.counters import feed_recipe
+from benchmarks.data import in_files
 from benchmarks.measure import CLICKRANK, Table, run
+from benchmarks.seeds import fresh_config
 
 ROUNDS = 3
 INTERNALS = "clickrank.pipeline.training.torchrec_internals"
 TABLES, UNPACK, ONEDNN = "table kernels", "fused unpacking", "oneDNN products"
 BYPASS, THREADS, STOCK = "one-rank bypass", "thread pool", "`train.kernels=stock`"
 HIDDEN, ATTENTION, POLARS = "fused hidden layers", "fused attention", "Polars' CSV parser"
+PACKS = "Polars' Parquet reader"
 SWITCHES = {
     TABLES: {f"{INTERNALS}.replace_lookups": lambda *_: None},
     UNPACK: {"clickrank.models.cpu.unpack.fuse_unpack": lambda *_: None},
     HIDDEN: {"clickrank.models.cpu.hidden.fuse_hidden_layers": lambda *_: None},
     ATTENTION: {"clickrank.models.cpu.attention.fuse_attention": lambda *_: None},
     POLARS: {"clickrank.pipeline.sources.delimited.FEWEST_PLAIN_BYTES": float("inf")},
+    PACKS: {"clickrank.pipeline.sources.columnar.read_together": lambda *_: None},
     ONEDNN: {"clickrank.models.cpu.linear.use_onednn": lambda *_: None},
     BYPASS: {
         f"{INTERNALS}.skip_exchange": lambda *_: None,
@@ -37,20 +41,23 @@ OUTPUT = workload.WORK / "shortcuts"
 
 def _cases():
     """For each column: the command's arguments, and the shortcuts that have a part in it."""
+    from clickrank.models.cpu.linear import has_avx512
+
     synthetic, census = workload.config("shortcuts"), workload.WORK / "census.yaml"
     census.unlink(missing_ok=True)
     log = workload.SHARED / "data/census-income/train.csv.gz"
     run(*CLICKRANK, "init", log, "--label", "income", "--to", census)
     layers = ["model.mlp=null", "model.batch_norm=null", "model.activation=silu"]
     deepfm = [synthetic, "model.name=deepfm", "train.precision=fp32", *layers]
-    usual = [TABLES, UNPACK, BYPASS, STOCK]
-    # Only a CPU with AVX-512 takes oneDNN's products.
-    onednn = [ONEDNN] * ("avx512f" in Path("/proc/cpuinfo").read_text())
+    (folder := workload.WORK / "small").mkdir(exist_ok=True)
+    small = in_files(workload.frame(workload.log(500_000)), 10_000, folder, "parquet")
+    feed = [fresh_config(feed_recipe(), workload.WORK / "cookbook"), "train.precision=fp32"]
     return {
-        "LR, Census": ([census, "model.name=lr"], usual),
-        "FM": ([synthetic, "model.name=fm"], [*usual, THREADS, POLARS]),
-        "DeepFM": (deepfm, [*usual, THREADS, HIDDEN, *onednn]),
-        "DCN-v2, Census": ([census, "train.precision=fp32"], [HIDDEN, STOCK, *onednn]),
+        "LR, Census": ([census, "model.name=lr"], [TABLES, BYPASS, STOCK]),
+        "FM": ([synthetic, "model.name=fm"], [TABLES, UNPACK, BYPASS, THREADS, POLARS, STOCK]),
+        "DeepFM": (deepfm, [UNPACK, HIDDEN, STOCK, *[ONEDNN] * has_avx512()]),
+        "DCN-v2, KuaiRand": (feed, [HIDDEN, ATTENTION, STOCK]),
+        "LR, 10,000 files": ([small, "model.name=lr"], [PACKS]),
     }
 
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks import workload
 from benchmarks.measure import CLICKRANK, Table, peer, rate, run
-from benchmarks.peers.common import EXPERTS, IDS, NUMBERS, RANK
+from benchmarks.peers.common import BATCH, EXPERTS, IDS, NUMBERS, RANK
 
 HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC"]
 LIBRARIES = {"deepctr": "DeepCTR-Torch", "rechub": "torch-rechub", "fuxictr": "FuxiCTR"}
@@ -23,6 +23,7 @@ VARIANTS = {
 }
 DEFAULTS = ["model.batch_norm=null", "model.activation=silu"]
 SEEDS = 2
+DEEP_ROWS = 100 * BATCH
 
 
 class Epoch(NamedTuple):
@@ -32,8 +33,16 @@ class Epoch(NamedTuple):
     peak_gb: float | None
 
 
-def ours(model, *overrides):
-    path = workload.config(f"train-{workload.ROWS}")
+def has_bf16():
+    import torch
+
+    from clickrank.pipeline.training.model import uses_bf16
+
+    return uses_bf16("auto", torch.device("cpu"))
+
+
+def ours(model, *overrides, rows=workload.ROWS):
+    path = workload.config(f"train-{rows}", workload.log(rows))
     for old in path.with_suffix("").glob("tensorboard/*"):
         old.unlink()
     chosen = VARIANTS.get(model, [f"model.name={model}"])
@@ -45,12 +54,12 @@ def ours(model, *overrides):
 
 
 def stock(model, precision):
-    done = peer("torchrec", "stock_torchrec", model, precision, workload.encoded())
+    done = peer("torchrec", "stock_torchrec", model, precision, workload.encoded(DEEP_ROWS))
     return Epoch(**done.result, peak_gb=done.peak_gb)
 
 
 def library(name, model):
-    done = peer(name, "libraries", name, model, "steps", workload.encoded())
+    done = peer(name, "libraries", name, model, "steps", workload.encoded(DEEP_ROWS))
     return Epoch(**done.result, peak_gb=done.peak_gb)
 
 
@@ -86,20 +95,22 @@ def products(model, precision):
 def deep():
     """Each ratio is of equal precision. The libraries have only fp32."""
     with Table("deep", *HEADER) as table:
-        for precision in workload.precisions():
+        for precision in ["fp32", "bf16"] if has_bf16() else ["fp32"]:
             for model in (*DEEP, *VARIANTS):
                 peers = {"TorchRec": partial(stock, model, precision)}
                 if model in DEEP:
                     peers["the matrix products alone"] = partial(products, model, precision)
                 if model in DEEP and precision == "fp32":
                     peers |= {title: partial(library, n, model) for n, title in LIBRARIES.items()}
-                mine = partial(ours, model, *DEFAULTS, f"train.precision={precision}")
+                mine = partial(
+                    ours, model, *DEFAULTS, f"train.precision={precision}", rows=DEEP_ROWS
+                )
                 side_by_side(table, f"{model}, {precision}", mine, peers)
 
 
 def precision():
     """What bf16 costs in AUC, with the default layers."""
-    if "bf16" not in workload.precisions():
+    if not has_bf16():
         return print("Skipped: this CPU has no bf16.")
     header = ["model", "AUC in fp32", "lost to bf16", "by seed"]
     with Table("precision", *header) as table:

@@ -8,10 +8,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.accuracy import SPLITS
 from benchmarks.measure import peer
+from benchmarks.seeds import ONE_THREAD, SPLITS
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
 SEARCH_SECONDS = 600
 """Every trial finishes, but none begins once a peer has trained for this long on a log."""
 

@@ -16,7 +16,7 @@ from benchmarks.peers.common import BATCH, COLUMNS, CROSS_LAYERS, IDS, MIN_COUNT
 
 WORK = ROOT / "runs/benchmarks"
 SHARED = ROOT.parent / "shared"
-ROWS, HELD_OUT_ROWS = int(os.getenv("BENCHMARK_ROWS", "2000000")), 100_000
+ROWS, HELD_OUT_ROWS = int(os.getenv("BENCHMARK_ROWS", "1000000")), 100_000
 
 
 def log(rows=ROWS, held_out=False):
@@ -78,20 +78,14 @@ def config(name, train=None, fresh=False, **sections):
     return path
 
 
-def precisions():
-    """Those in which this CPU multiplies natively."""
-    flags = Path("/proc/cpuinfo").read_text()
-    return ["fp32", "bf16"] if "_bf16" in flags else ["fp32"]
-
-
 def metrics(config_path):
     return json.loads((Path(config_path).with_suffix("") / "metrics.json").read_text())
 
 
-def encoded():
+def encoded(count=ROWS):
     """The rows as the peers' models take them, with the same id threshold as ours."""
-    if not (path := WORK / f"encoded-{ROWS}.npz").exists():
-        frames = {"train": frame(log()), "test": frame(held_out())}
+    if not (path := WORK / f"encoded-{count}.npz").exists():
+        frames = {"train": frame(log(count)), "test": frame(held_out())}
         frames = {name: f.with_columns(pl.col(IDS).fill_null("")) for name, f in frames.items()}
         counts = [frames["train"][name].value_counts() for name in IDS]
         kept = [c.filter(pl.col("count") >= MIN_COUNT).to_series().sort() for c in counts]
