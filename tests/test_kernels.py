@@ -255,6 +255,14 @@ def test_auto_takes_the_kernels_for_a_long_run_on_a_cpu_and_never_on_a_gpu(log, 
         kernels.choose_kernels(small(log, tmp_path, train__kernels="fused"), layout, 1, "cuda")
 
 
+def test_auto_counts_a_narrow_tables_lookups_in_full(log, tmp_path):
+    features = {"sparse": ["user"], "dense": []}
+    job = job_of(small(log, tmp_path, model__name="lr", features=features, train__batch_size=10**5))
+    layout = build_layout(job.config, job.fitted, 2400)
+    chosen = [kernels.choose_kernels(job.config, layout, n * 10**6, "cpu") for n in (12, 13)]
+    assert chosen == ["stock", "fused"]
+
+
 def test_a_rerun_may_change_the_kernels(log, tmp_path):
     settings = {"model__name": "deepfm", "train__decay": "none"}
     train(small(log, tmp_path / "stock", train__epochs=2, **settings))

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks.peers import common as c
 
@@ -26,9 +27,11 @@ def _learning(model, text):
     return ["-d", text, "-b", "24", "--loss_function", "logistic", *pairs]
 
 
-def _xlearn(model):
+def _xlearn(model, text):
     import xlearn
 
+    # It keeps what it has parsed beside the text, and would skip the parsing in a later round.
+    Path(f"{text}.bin").unlink(missing_ok=True)
     os.environ.setdefault("USER", "benchmark")  # it crashes without one
     return {"lr": xlearn.create_linear, "fm": xlearn.create_fm, "ffm": xlearn.create_ffm}[model]()
 
@@ -36,8 +39,7 @@ def _xlearn(model):
 def train(peer, model, text, saved):
     if peer == "vw":
         return _wabbit(*_learning(model, text), "-f", saved)
-    (learner := _xlearn(model)).setTrain(text)
-    learner.setNoBin()
+    (learner := _xlearn(model, text)).setTrain(text)
     settings = {"task": "binary", "lr": 0.1, "lambda": 2e-5, "epoch": 1}
     return learner.fit(settings | {"k": c.FFM_DIM if model == "ffm" else c.DIM}, saved)
 
@@ -45,8 +47,7 @@ def train(peer, model, text, saved):
 def score(peer, model, text, saved, scores):
     if peer == "vw":
         return _wabbit("-t", "-d", text, "-i", saved, "-p", scores)
-    (learner := _xlearn(model)).setTest(text)
-    learner.setNoBin()
+    (learner := _xlearn(model, text)).setTest(text)
     return learner.predict(saved, scores)
 
 

@@ -14,6 +14,8 @@ Kernels = Literal["stock", "fused"]
 FUSED_FROM_VALUES = 200_000_000
 """The kernels save some nanoseconds on each table value that training looks up. A run with fewer
 would not win back the seconds that numba takes to compile them, the first time on a machine."""
+LEAST_VALUES_A_LOOKUP = 16
+"""A narrower row, such as LR's, still costs a cache line, and as much work to find its repeats."""
 FUSED_FROM_STEPS = 900
 """They also save two milliseconds or so on each step, however small it is."""
 
@@ -27,7 +29,8 @@ def choose_kernels(config: Config, layout: Layout, rows: int, device_type: str) 
         raise UserError("train.compile cannot trace the fused kernels. Set train.kernels to auto.")
     if asked != "auto" or config.train.compile:
         return "fused" if asked == "fused" else "stock"
-    a_row = sum(field.mean_length * layout.tables[field.table].width for field in layout.fields)
+    widths = [max(table.width, LEAST_VALUES_A_LOOKUP) for table in layout.tables]
+    a_row = sum(field.mean_length * widths[field.table] for field in layout.fields)
     long_enough = a_row * rows * (config.train.epochs or 1) >= FUSED_FROM_VALUES
     steps = -(-rows // (config.train.batch_size or 1)) * (config.train.epochs or 1)
     long_enough |= steps >= FUSED_FROM_STEPS
