@@ -55,7 +55,8 @@ def _peer_seconds(name, log, options):
 
 def _ours(log, settings, overrides):
     config = fresh_config(settings, Path(log.folder, "race"))
-    done = run(*CLICKRANK, "run", config, f"train.monitor={log.metric}", *overrides)
+    fixed = ["train.precision=fp32", f"train.monitor={log.metric}"]
+    done = run(*CLICKRANK, "run", config, *fixed, *overrides)
     return done.seconds, metrics(config)["valid"][log.metric]
 
 

@@ -12,7 +12,9 @@ import xxhash
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from clickrank.pipeline.encoding.context import MISSING_IDS
+from clickrank.pipeline.config.data import FileFormat
+from clickrank.pipeline.encoding.context import MISSING_IDS, ParseContext
+from clickrank.pipeline.encoding.numbers import parse_many
 from tests.support.data import encode
 
 
@@ -154,6 +156,20 @@ def test_times_as_people_write_them(cell):
 @example([1_700_000_000 * 10**power for power in (0, 3, 6, 9)])
 def test_an_integer_is_the_same_time_as_its_digits(numbers):
     assert encode("time", numbers, pl.Int64) == encode("time", list(map(str, numbers)))
+
+
+POINTED = st.from_regex(r"[-+]?[0-9]{0,4}(\.[0-9]{0,4})?(e1)?", fullmatch=True) | st.just("1.234")
+
+
+@given(st.lists(st.tuples(POINTED, POINTED), min_size=1, max_size=4))
+def test_plain_numbers_show_their_notation_as_they_do_beside_a_word(rows):
+    """A word such as `NA` sends a column down the slow path, and shows nothing itself."""
+    found = []
+    for own in (rows, [*rows, ("NA", "NA")]):
+        context = ParseContext(FileFormat(), notations={}, signs={})
+        values = parse_many(pl.DataFrame(own, orient="row").get_columns(), context)
+        found.append((context.signs, context.problems, values[:, : len(rows)].tobytes()))
+    assert found[0] == found[1]
 
 
 def test_dates_and_patterns():

@@ -101,16 +101,24 @@ def _parse_plain(text: pl.Series, names: list[str], context: ParseContext) -> np
     numbers = text.cast(pl.Float64, strict=False)
     if numbers.null_count() > text.null_count() + (text == "").sum():
         return None
+    if context.signs is not None and context.written.decimal == "auto":
+        _collect_points(text, names, context.signs)
     values = numbers.fill_null(np.nan).to_numpy()
     return values if context.format_1_rules else _without_missing(values, context)
+
+
+def _collect_points(text: pl.Series, names: list[str], signs: dict[str, set[Sign]]) -> None:
+    """Adds each column's evidence of its notation, where no cell has a mark but one point."""
+    unsure = _has(text, EITHER_WAY.format("."))
+    seen: dict[Sign, pl.Series] = {"decimal .": _has(text, "[.]") & ~unsure, "thousands .": unsure}
+    by_column = {s: cells.to_numpy().reshape(len(names), -1).any(1) for s, cells in seen.items()}
+    for place, name in enumerate(names):
+        signs.setdefault(name, set()).update(s for s in by_column if by_column[s][place])
 
 
 def _points_are_decimal(names: list[str], context: ParseContext) -> bool:
     if context.written.decimal != "auto":
         return context.written.decimal == "."
-    if context.signs is not None:
-        context.signs |= {name: set() for name in names if name not in context.signs}
-        return False  # Cells with points must take the slow path, which collects the signs.
     if context.notations is None:
         return not context.hints.semicolons
     return all(context.notations.get(name, PLAIN).decimal == "." for name in names)
