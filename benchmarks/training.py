@@ -11,12 +11,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks import workload
 from benchmarks.measure import CLICKRANK, Table, peer, rate, run
-from benchmarks.peers.common import BATCH, EXPERTS, IDS, NUMBERS, RANK
+from benchmarks.peers.common import BATCH, EXPERTS, FFM_DIM, IDS, NUMBERS, RANK
 
 HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC"]
 LIBRARIES = {"deepctr": "DeepCTR-Torch", "rechub": "torch-rechub", "fuxictr": "FuxiCTR"}
 DEEP = ("deepfm", "dcn", "dcn_v2")
 LIGHTEST_AND_HEAVIEST = ("deepfm", "dcn_v2")
+FFM = ["model.name=ffm", f"model.embedding_dim={FFM_DIM}"]
 VARIANTS = {
     "low_rank": ["model.name=dcn_v2", f"model.cross_rank={RANK}"],
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
@@ -45,7 +46,7 @@ def ours(model, *overrides, rows=workload.ROWS):
     path = workload.config(f"train-{rows}", workload.log(rows))
     for old in path.with_suffix("").glob("tensorboard/*"):
         old.unlink()
-    chosen = VARIANTS.get(model, [f"model.name={model}"])
+    chosen = FFM if model == "ffm" else VARIANTS.get(model, [f"model.name={model}"])
     done = run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides)
     found = workload.metrics(path)
     events = EventAccumulator(str(path.with_suffix("") / "tensorboard")).Reload()

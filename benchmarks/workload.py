@@ -12,7 +12,7 @@ import yaml
 
 from benchmarks import synthetic
 from benchmarks.environments import ROOT
-from benchmarks.peers.common import BATCH, COLUMNS, CROSS_LAYERS, IDS, MIN_COUNT, MLP, NUMBERS
+from benchmarks.peers.common import BATCH, COLUMNS, CROSS_LAYERS, DIM, IDS, MIN_COUNT, MLP, NUMBERS
 
 WORK = ROOT / "runs/benchmarks"
 SHARED = ROOT.parent / "shared"
@@ -49,7 +49,10 @@ def frame(path):
 
 
 def config(name, train=None, fresh=False, **sections):
-    """Gives the path of a config whose output is beside it."""
+    """Gives the path of a config whose output is beside it.
+
+    It fixes every size that the peers have, since our defaults would choose others by the log.
+    """
     settings = {
         "output": str(WORK / name),
         "data": {
@@ -58,8 +61,13 @@ def config(name, train=None, fresh=False, **sections):
             "label": "label",
             "columns": COLUMNS,
         },
-        "features": {"dense": [{"name": n, "transform": "log"} for n in NUMBERS], "sparse": IDS},
+        "features": {
+            "dense": [{"name": n, "transform": "log"} for n in NUMBERS],
+            "sparse": IDS,
+            "min_count": MIN_COUNT,
+        },
         "model": {
+            "embedding_dim": DIM,
             "mlp": MLP,
             "cross_layers": CROSS_LAYERS,
             "cross_rank": 0,
