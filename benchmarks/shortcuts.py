@@ -41,7 +41,7 @@ OUTPUT = workload.WORK / "shortcuts"
 
 def _cases():
     """For each column: the command's arguments, and the shortcuts that have a part in it."""
-    from clickrank.models.cpu.linear import has_avx512
+    from clickrank.models.cpu.linear import onednn_gains
 
     synthetic, census = workload.config("shortcuts"), workload.WORK / "census.yaml"
     census.unlink(missing_ok=True)
@@ -55,7 +55,7 @@ def _cases():
     return {
         "LR, Census": ([census, "model.name=lr"], [TABLES, BYPASS, STOCK]),
         "FM": ([synthetic, "model.name=fm"], [TABLES, UNPACK, BYPASS, THREADS, POLARS, STOCK]),
-        "DeepFM": (deepfm, [UNPACK, HIDDEN, STOCK, *[ONEDNN] * has_avx512()]),
+        "DeepFM": (deepfm, [UNPACK, HIDDEN, STOCK, *[ONEDNN] * onednn_gains()]),
         "DCN-v2, KuaiRand": (feed, [HIDDEN, ATTENTION, STOCK]),
         "LR, 10,000 files": ([small, "model.name=lr"], [PACKS]),
     }

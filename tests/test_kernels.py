@@ -164,15 +164,28 @@ def test_the_fused_penalty_reaches_the_tables_though_the_head_reads_no_fused_ter
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize(("avx512", "bf16"), [(True, False), (True, True), (False, False)])
-def test_onednn_products_equal_torchs_and_are_used_only_where_they_gain(avx512, bf16):
+@pytest.mark.parametrize(
+    ("cpu", "instructions", "bf16", "used"),
+    [
+        ("AMD EPYC", "AVX512", False, True),
+        ("AMD EPYC", "AVX512", True, False),
+        ("AMD EPYC", "AVX2", False, False),
+        ("Intel Xeon 2.00GHz", "AVX512", False, False),
+    ],
+)
+def test_onednn_products_equal_torchs_and_are_used_only_where_they_gain(
+    cpu, instructions, bf16, used
+):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(300, 200), torch.randn(400, 300, requires_grad=True)
-    with patch.object(linear, "has_avx512", lambda: avx512):
+    with (
+        patch("torch.cpu.get_capabilities", lambda: {"cpu_name": cpu}),
+        patch("torch.backends.cpu.get_cpu_capability", lambda: instructions),
+    ):
         linear.use_onednn(layer)
     with torch.autocast("cpu", enabled=bf16):
         outputs = [layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)]
-    assert ("OneDnn" in type(outputs[0].grad_fn).__name__) == (avx512 and not bf16)
+    assert ("OneDnn" in type(outputs[0].grad_fn).__name__) == used
     results = [(y, torch.autograd.grad((y * y).sum(), [x, *layer.parameters()])) for y in outputs]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 

@@ -1,7 +1,8 @@
 """Sends a network's fp32 matrix products to oneDNN.
 
-Torch gives them to MKL, which is much slower on AMD's CPUs with AVX-512. On a CPU with only AVX2
-MKL is the faster, and bf16 products go to oneDNN already, so both of those are left to torch.
+Torch gives them to MKL, which is much slower on AMD's CPUs with AVX-512. On Intel's CPUs and on any
+with only AVX2, MKL is the faster. Those are left to torch, as are bf16 products, which go to oneDNN
+already.
 """
 
 from functools import partial
@@ -16,13 +17,14 @@ FEWEST_MULTIPLY_ADDS = 1 << 24
 """Below this, setting oneDNN up takes longer than it saves."""
 
 
-def has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+def onednn_gains() -> bool:
+    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not is_intel
 
 
 def use_onednn(network: nn.Module) -> None:
     """Replaces the `forward` of each linear layer. Its parameters and their names stay the same."""
-    for module in network.modules() if has_avx512() else ():
+    for module in network.modules() if onednn_gains() else ():
         if type(module) is nn.Linear:  # a subclass may have a formula of its own
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
