@@ -111,9 +111,9 @@ def _collect_points(text: pl.Series, names: list[str], signs: dict[str, set[Sign
     """Adds each column's evidence of its notation, where no cell has a mark but one point."""
     unsure = _has(text, EITHER_WAY.format("."))
     seen: dict[Sign, pl.Series] = {"decimal .": _has(text, "[.]") & ~unsure, "thousands .": unsure}
-    by_column = {s: cells.to_numpy().reshape(len(names), -1).any(1) for s, cells in seen.items()}
+    by_column = {s: cells.to_numpy().reshape(len(names), -1) for s, cells in seen.items()}
     for place, name in enumerate(names):
-        signs.setdefault(name, set()).update(s for s in by_column if by_column[s][place])
+        signs.setdefault(name, set()).update(s for s in by_column if by_column[s][place].any())
 
 
 def _points_are_decimal(names: list[str], context: ParseContext) -> bool:
