@@ -17,8 +17,9 @@ HEADER = ["model", "by", "rows/s", "spread", "ours is", "peak GB", "AUC"]
 LIBRARIES = {"deepctr": "DeepCTR-Torch", "rechub": "torch-rechub", "fuxictr": "FuxiCTR"}
 DEEP = ("deepfm", "dcn", "dcn_v2")
 LIGHTEST_AND_HEAVIEST = ("deepfm", "dcn_v2")
-FFM = ["model.name=ffm", f"model.embedding_dim={FFM_DIM}"]
-VARIANTS = {
+VARIANTS = ("low_rank", "mixture")
+OVERRIDES = {
+    "ffm": ["model.name=ffm", f"model.embedding_dim={FFM_DIM}"],
     "low_rank": ["model.name=dcn_v2", f"model.cross_rank={RANK}"],
     "mixture": ["model.name=dcn_v2", f"model.cross_rank={RANK}", f"model.experts={EXPERTS}"],
 }
@@ -46,7 +47,7 @@ def ours(model, *overrides, rows=workload.ROWS):
     path = workload.config(f"train-{rows}", workload.log(rows))
     for old in path.with_suffix("").glob("tensorboard/*"):
         old.unlink()
-    chosen = FFM if model == "ffm" else VARIANTS.get(model, [f"model.name={model}"])
+    chosen = OVERRIDES.get(model, [f"model.name={model}"])
     done = run(*CLICKRANK, "run", path, "--restart", *chosen, *overrides)
     found = workload.metrics(path)
     events = EventAccumulator(str(path.with_suffix("") / "tensorboard")).Reload()
