@@ -42,7 +42,10 @@ class Attention(nn.Module):
     def weighted_sum(
         self, vectors: Tensor, lengths: Tensor, of_row: Tensor, folded: Tensor
     ) -> Tensor:
-        """All the work for each id. `of_row` and `folded` are a row's hidden bias and weights."""
+        """All the work for each id. `of_row` and `folded` are a row's hidden bias and weights.
+
+        Padding needs no mask, because its vectors are zero and add nothing to the sum.
+        """
         from_start = torch.arange(vectors.shape[1], device=vectors.device).to(vectors.dtype)
         # Either end of a list may be the latest, so the distances from both are given.
         from_end = (lengths - 1 - from_start).clamp(min=0)

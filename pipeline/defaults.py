@@ -18,8 +18,10 @@ LARGE_LOG_ROWS = 500_000
 ROWS_TO_TRAIN_ON = 3_000_000
 """A smaller log is repeated until about this many rows have been seen."""
 MOST_EPOCHS = 12
-EPOCHS_WITH_A_GAIN, FEWEST_STEPS = 6, 900
+EPOCHS_WITH_A_GAIN = 6
 """With `model.vector_gain`, a model learns all that it can in about half the epochs."""
+FEWEST_STEPS = 900
+"""A tiny log gets more epochs than that, since six would be too few steps to learn anything."""
 MIN_COUNT = 3
 MOST_ROWS_ON_CPUS, MOST_ROWS_A_GPU, LARGEST_BATCH = 4096, 16_384, 131_072
 """Limits on the default batch. Past the first, a CPU gets no faster."""
@@ -49,30 +51,31 @@ def choose(
     transform = "log+bucket" if buckets or not features.sparse else "log"
     numbers = {i: feature for i, feature in enumerate(features.dense) if not feature.size}
     # Among ids, a deep model gains from buckets only where each exact value has a meaning.
-    smooth = seen.continuous if spec.deep and features.sparse else set()
+    continuous = seen.continuous if spec.deep and features.sparse else set()
     transforms = {
-        f"features.dense.{i}.transform": "log" if feature.name in smooth else transform
+        f"features.dense.{i}.transform": "log" if feature.name in continuous else transform
         for i, feature in numbers.items()
     }
     # A counter has many numbers, and a deep model overfits their buckets. It needs one id, though.
-    plain = spec.deep and (features.sparse or numbers)
+    unbucketed = spec.deep and (features.sparse or numbers)
     for place in range(len(features.counters)):
-        transforms[f"features.counters.{place}.transform"] = "log" if plain else transform
+        transforms[f"features.counters.{place}.transform"] = "log" if unbucketed else transform
     fields = len(id_fields(filled(config, transforms).features.flat))
     ids = max(fields + sum(length - 1 for length in seen.lengths.values()), 1)
     width = sum(feature.size or 1 for feature in features.dense) + len(features.counted)
     of_model = spec.defaults(LogSize(shown, fields, large, ids, rarer_class, width))
-    quick = (config.model.vector_gain or of_model.get("model.vector_gain", 1)) > 1
+    has_gain = (config.model.vector_gain or of_model.get("model.vector_gain", 1)) > 1
     batch = given.batch_size or _batch_size(rows)
     if not given.batch_size and _batch_size(rows, LARGEST_BATCH) > batch:
         gpus = devices.gpu_count(given) if gpus is None else gpus  # this takes seconds
         batch = _batch_size(rows, _within(gpus * MOST_ROWS_A_GPU, batch, LARGEST_BATCH))
-    epochs, steps = given.epochs or _epochs(rows, batch, quick), -(-rows // batch)
+    epochs, steps = given.epochs or _epochs(rows, batch, has_gain), -(-rows // batch)
     validations = _within(rows // ROWS_BETWEEN_VALIDATIONS, 1, VALIDATIONS_IN_ONE_EPOCH)
     validate_every = -(-steps // validations)
+    # The fewer the clicks, the more of a gradient is noise, so Adagrad starts with smaller steps.
     accumulator = round(max(3, 20_000 / rarer_class), 1)
     if train.aggregated:
-        passes = _epochs(shown, expanded_batch := _batch_size(shown), quick)
+        passes = _epochs(shown, expanded_batch := _batch_size(shown), has_gain)
         wanted = min(passes * shown // expanded_batch, STEPS_ON_AGGREGATED_ROWS)
         epochs = given.epochs or max(epochs, wanted // steps)
         validate_every = max(validate_every, epochs * steps // MOST_EPOCHS)
@@ -116,8 +119,8 @@ def _norm_slices(batch: int) -> int:
     return math.gcd(batch, 1 << (wanted.bit_length() - 1))
 
 
-def _epochs(rows: int, batch: int, quick: bool) -> int:
-    enough = max(EPOCHS_WITH_A_GAIN, FEWEST_STEPS // -(-rows // batch)) if quick else MOST_EPOCHS
+def _epochs(rows: int, batch: int, has_gain: bool) -> int:
+    enough = max(EPOCHS_WITH_A_GAIN, FEWEST_STEPS // -(-rows // batch)) if has_gain else MOST_EPOCHS
     return _within(round(ROWS_TO_TRAIN_ON / rows), 1, min(enough, MOST_EPOCHS))
 
 

@@ -41,17 +41,14 @@ def jit_callable(function: Function) -> Function:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    from numba import njit
     from numba.extending import register_jitable
+
+    from clickrank.models.compiled import cached_njit
 
     for waiting in list(_jitable_functions):
         _register(register_jitable, *waiting)
     # Without numba's runtime a compiled loop cannot allocate, but it counts no references either.
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
-    try:
-        return njit(function, cache=True, **options)
-    except RuntimeError:  # no folder is writable, as in a read-only container
-        return njit(function, **options)
+    return cached_njit(function, _nrt=False)
 
 
 @cache

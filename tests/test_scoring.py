@@ -22,6 +22,8 @@ from clickrank.pipeline.serving.bundle import find_bundle
 from clickrank.pipeline.serving.follower import Follower
 from clickrank.pipeline.serving.http import create_app
 from clickrank.pipeline.serving.importance import LabelledSample
+from clickrank.pipeline.sources import mixed
+from clickrank.pipeline.sources.hints import NO_HINTS
 from clickrank.pipeline.training import export as exporting
 from clickrank.pipeline.training import onnx_graph
 from clickrank.pipeline.training.export import export
@@ -211,6 +213,45 @@ def test_kept_parquet_columns_keep_their_types_and_an_empty_log_is_no_error(expo
     assert "has no column 'nope'" in refusal(
         "predict", bundle, tmp_path / "a.parquet", "--to", tmp_path / "x.csv", "--keep", "nope"
     )
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "written"),
+    [
+        (pl.Series([1]), pl.Series(["007"]), None),
+        (pl.Series([True]), pl.Series([5]), None),
+        (pl.Series([1.0], dtype=pl.Float32), pl.Series([2.0**24 + 1]), None),
+        (pl.Series([1]), pl.Series(["7"]), [1, 7]),
+        (pl.Series(["a"]), pl.Series([7]), ["a", "7"]),
+        (pl.Series(["a"]), pl.Series(["b"], dtype=pl.Categorical), ["a", "b"]),
+        (pl.Series([0.5]), pl.Series([None]), [0.5, None]),
+        (pl.Series([0.5]), pl.Series([np.inf], dtype=pl.Float32), [0.5, np.inf]),
+    ],
+)
+def test_a_kept_value_is_never_changed_to_fit_an_earlier_file(
+    first, later, written, exported, tmp_path
+):
+    (logs := tmp_path / "in").mkdir()
+    ROWS[3].with_columns(key=first).write_parquet(logs / "a.parquet")
+    ROWS[4].with_columns(key=later).write_parquet(logs / "b.parquet")
+    arguments = exported("lr") / "bundle", logs, tmp_path / "p.parquet", "key"
+    if written:
+        assert scores_from(*arguments)["key"].to_list() == written
+    else:
+        with pytest.raises(UserError, match=r"differ in type.*'key' has values"):
+            scores_from(*arguments)
+
+
+@pytest.mark.parametrize("other", [[3], [0.5], [2**63 + 1, 2], [{"a": 1}, [2], "b", None]])
+def test_a_kept_json_list_is_written_as_it_came(other, exported, tmp_path):
+    keys, log = [[1, 2], other], tmp_path / "a.jsonl"
+    log.write_text("".join(json.dumps(ROWS.row(3, named=True) | {"key": k}) + "\n" for k in keys))
+    found = scores_from(exported("lr") / "bundle", log, tmp_path / "p.parquet", "key")
+    assert found["key"].to_list() == list(map(json.dumps, keys))
+
+
+def test_a_kept_column_of_numbers_and_text_loses_neither():
+    assert batch._kept(mixed.from_values("id", [3, "a"]), NO_HINTS).to_list() == ["3", "a"]
 
 
 def test_scoring_imports_no_torch_or_ray_and_starts_nothing(exported, tmp_path):

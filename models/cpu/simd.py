@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from clickrank.models.compiled import cached_njit
+
 FLOAT, INT16, INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 MAX_SIMD_SIZE = 128
 FLAGS = ("contract",)
@@ -52,11 +54,7 @@ def cache_lines_for(width: int) -> int:
 
 def parallel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a kernel whose `prange` runs on as many threads as torch has."""
-    options = {"parallel": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-    try:
-        compiled = numba.njit(function, cache=True, **options)
-    except RuntimeError:  # no folder is writable
-        compiled = numba.njit(function, **options)
+    compiled = cached_njit(function, parallel=True, fastmath={"contract"})
 
     def call(*args: Any) -> Any:
         threads = torch.get_num_threads()

@@ -8,7 +8,7 @@ from clickrank.pipeline import storage
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.encoding.numbers import TRUTH
 from clickrank.pipeline.errors import UserError
-from clickrank.pipeline.sources import RawFile, Wanted, columnar, json_lines
+from clickrank.pipeline.sources import RawFile, Wanted, columnar, json_fields, json_lines
 from clickrank.pipeline.sources.chunks import match_column, match_columns
 from clickrank.pipeline.sources.formats import TEXT_KINDS, kind_of
 from clickrank.pipeline.sources.header import (
@@ -35,7 +35,7 @@ def discover(file: RawFile, written: FileFormat, label: str) -> tuple[FileFormat
         else:
             with open_text(file, written) as text:
                 if kind == "jsonl":
-                    names = list(json_lines.paths_of(json_lines.first_records(text)))
+                    names = list(json_fields.paths_of(json_lines.first_records(text)))
                 else:
                     written, names, label = _delimited(text, written, label, file.uri)
     if not names:

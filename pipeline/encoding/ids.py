@@ -21,7 +21,7 @@ BOOLEANS = [("true", "True", "TRUE"), ("false", "False", "FALSE")]
 """The spellings of each boolean. The first is canonical, and is how a typed boolean is spelled."""
 FEW_CELLS, FEW_TEXTS = 500, 2000
 """Python hashes this many faster than Polars, starting from a column and from a list."""
-PLAIN_TYPES = {str, int, bool, NoneType}
+ID_TYPES = {str, int, bool, NoneType}
 UNTIDY = re.compile(rb"\0(?: |(?<= \0)|-?[0-9]+\.0+\0)")
 """Finds, among texts with a NUL before and after each, any that `tidied` would change."""
 
@@ -102,8 +102,8 @@ def hash_plain_values(values: list[Any], context: ParseContext) -> np.ndarray | 
     few its cells, so for a few this leaves Polars out, unless some text must be tidied.
     """
     types, texts = set(map(type, values)), values
-    # A boolean is spelled as one of its synonyms here, which `data.missing` could tell apart.
-    if not types <= PLAIN_TYPES or (bool in types and context.written.missing):
+    # Python writes `True` where Polars writes `true`, and `data.missing` may list only one of them.
+    if not types <= ID_TYPES or (bool in types and context.written.missing):
         return None
     try:
         if not types <= {str, NoneType}:

@@ -14,7 +14,7 @@ from clickrank.pipeline.encoding.notation import PLAIN, Sign
 
 LARGEST = float(np.finfo(np.float32).max)
 LARGEST_LABEL = 1e15
-PLAIN_TYPES = {int, float, bool, NoneType}
+NUMBER_TYPES = {int, float, bool, NoneType}
 TRUTH = {
     **dict.fromkeys(["true", "yes", "t", "y"], "1"),
     **dict.fromkeys(["false", "no", "f", "n"], "0"),
@@ -32,7 +32,7 @@ def parse_many(columns: Sequence[pl.Series], context: ParseContext) -> np.ndarra
     """
     values = None
     if all(column.dtype == pl.String for column in columns):
-        values = _parse_plain(stacked(columns), [column.name for column in columns], context)
+        values = _parse_by_cast(stacked(columns), [column.name for column in columns], context)
     if values is None:
         values = np.concatenate([parse(column, context) for column in columns])
     return _narrowed(values).reshape(len(columns), -1)
@@ -40,7 +40,7 @@ def parse_many(columns: Sequence[pl.Series], context: ParseContext) -> np.ndarra
 
 def parse_plain_values(values: list[Any], context: ParseContext) -> np.ndarray | None:
     """Gives what `parse_many` would for Python's own numbers and None, and else gives None."""
-    if not set(map(type, values)) <= PLAIN_TYPES:
+    if not set(map(type, values)) <= NUMBER_TYPES:
         return None
     try:
         return _narrowed(_without_missing(np.array(values, float), context))
@@ -64,7 +64,7 @@ def _parse(cells: pl.Series, context: ParseContext) -> np.ndarray:
         keep_all = context.format_1_rules and not context.hints.records
         return values if keep_all else _without_missing(values, context)
     cells = cells.cast(pl.String)
-    plain = _parse_plain(cells, [cells.name], context)
+    plain = _parse_by_cast(cells, [cells.name], context)
     if plain is not None:
         return plain
     text = context.without_missing(cells).str.to_lowercase().replace(TRUTH)
@@ -89,7 +89,7 @@ def _numbers_among(*texts: str) -> np.ndarray:
     return pl.Series(texts).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
 
 
-def _parse_plain(text: pl.Series, names: list[str], context: ParseContext) -> np.ndarray | None:
+def _parse_by_cast(text: pl.Series, names: list[str], context: ParseContext) -> np.ndarray | None:
     """Parses text with a single cast, which is the fast path.
 
     Returns None unless every cell is empty or a plain number with no ambiguous mark.

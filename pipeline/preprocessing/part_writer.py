@@ -41,7 +41,7 @@ def write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Wri
     parts, held, held_bytes = [], [], 0
     counts: dict[Any, Any] = defaultdict(int)
     hashed: list[np.ndarray] = []
-    is_small = False
+    keeps_hashes = False
     for chunk, rows, encoded, bad in chunks:
         table, usable = usable_rows(encoded, bad), is_usable(encoded, bad)
         files = np.searchsorted(np.cumsum(chunk.file_rows), rows.origins, "right")
@@ -57,7 +57,7 @@ def write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Wri
             counts[key] += np.bincount(own, minlength=len(chunk.file_rows) or 1)
         trained = table.drop_columns(list(extras))
         hashes = row_hashes(trained.drop_columns([c.name for c in labels]).columns, len(table))
-        if is_small := bool(chunk.file_rows) or counts[ROWS][0] <= MOST_FINGERPRINTED_ROWS:
+        if keeps_hashes := bool(chunk.file_rows) or counts[ROWS][0] <= MOST_FINGERPRINTED_ROWS:
             hashed.append(
                 np.array([hashes, row_hashes((table[c.name] for c in labels), len(table))])
             )
@@ -69,7 +69,7 @@ def write_parts(folder: str, encoder: Encoder, chunks: Iterator[Encoded]) -> Wri
     if sum(map(len, held)):
         parts.append(_write_part(folder, pa.concat_tables(held), extras))
     listed = {key: numbers.tolist() for key, numbers in counts.items()}
-    return Written(parts, listed, _fingerprints(hashed, listed) if is_small else [None])
+    return Written(parts, listed, _fingerprints(hashed, listed) if keeps_hashes else [None])
 
 
 def _fingerprints(hashed: list[np.ndarray], counts: dict[Any, list[int]]) -> list[str | None]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from clickrank.pipeline.encoding import shared
 from clickrank.pipeline.encoding.context import ParseContext
 from clickrank.pipeline.errors import UserError, printable
-from clickrank.pipeline.sources import Wanted, dicts, mixed, nested
+from clickrank.pipeline.sources import Wanted, dicts, nested
 from clickrank.pipeline.sources.chunks import match_columns
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
 
@@ -90,12 +90,14 @@ def with_context(
         if in_context and in_candidates:
             owned = np.array([has(candidate, name) for candidate in candidates])
             own = [candidates[row] for row in np.flatnonzero(owned).tolist()]
-            cells = _cells([context, *own], name).to_frame()
+            cells = dicts.column([context, *own], name).to_frame()
             columns += shared.share(cells, np.cumsum(owned) * owned, parsing)
         elif in_context:
-            common.append(_cells([context], name))
+            common.append(dicts.column([context], name))
         elif in_candidates or name not in wanted.optional:
-            columns.append(_cells(candidates if in_candidates else [{}] * len(candidates), name))
+            columns.append(
+                dicts.column(candidates if in_candidates else [{}] * len(candidates), name)
+            )
     columns += shared.share(pl.DataFrame(common), np.zeros(len(candidates), int), parsing)
     return pl.DataFrame(columns or None, height=len(candidates))
 
@@ -104,19 +106,11 @@ def may_have(keys: Collection[str], name: str) -> bool:
     return name in keys or name.partition(".")[0] in keys
 
 
-def _cells(rows: Sequence[Mapping[str, Any]], name: str) -> pl.Series:
-    if "." not in name:
-        return mixed.from_values(name, [row.get(name) for row in rows])
-    path = name.split(".")  # some rows may nest what others do not
-    values = [row[name] if name in row else dicts.value_at(row, path) for row in rows]
-    return mixed.from_values(name, values)
-
-
 def _from_dicts(rows: Sequence[Any], wanted: Wanted) -> pl.DataFrame:
     """Leaves out the optional columns that no row has."""
     sent = keys_of(rows) if wanted.optional else set()
     names = [name for name in wanted.names if name not in wanted.optional or may_have(sent, name)]
-    return pl.DataFrame([_cells(rows, name) for name in names] or None, height=len(rows))
+    return pl.DataFrame([dicts.column(rows, name) for name in names] or None, height=len(rows))
 
 
 def as_dicts(rows: Any) -> Sequence[Mapping[str, Any]]:

@@ -44,6 +44,7 @@ class _Cells(NamedTuple):
         return cls([key for key, _ in wanted], np.array([place for _, place in wanted], int))
 
     def require(self, rows: Rows) -> None:
+        """Raises KeyError if a row lacks one of the keys."""
         self.append(rows, [])
 
     def append(self, rows: Rows, cells: list[Any]) -> list[Any]:

@@ -70,11 +70,21 @@ class _Sink:
                 kind = pyarrow.csv.CSVWriter if self._csv else pq.ParquetWriter
                 self._writer = kind(self.path, self._schema)
             if self._held:
-                self._writer.write_table(pa.concat_tables(t.cast(self._schema) for t in self._held))
+                self._writer.write_table(pa.concat_tables(map(self._conformed, self._held)))
         except pa.ArrowException as error:
             reason = "they differ in type between files, or are lists and the target is CSV"
             raise UserError(f"Cannot write the --keep columns: {reason}. {error}") from None
         self._held = []
+
+    def _conformed(self, table: pa.Table) -> pa.Table:
+        """Casts to the first rows' types, unless that changes a value, as from "007" to 7."""
+        cast = table.cast(self._schema)
+        for name, old, new in zip(table.column_names, table.columns, cast.columns, strict=True):
+            if old.type != new.type and old.null_count < len(old):
+                back = pl.Series(new.cast(old.type))
+                if not back.equals(pl.Series(old)):
+                    raise pa.ArrowInvalid(f"{name!r} has values that {new.type} would change.")
+        return cast
 
     def close(self, keep: list[str], outputs: list[str]) -> None:
         if not self.rows and not self._held:
@@ -195,10 +205,9 @@ def _holds_scores(target: str, keep: list[str], bundle: Bundle) -> bool:
 
 
 def _kept(cells: pl.Series, hints: Hints) -> pl.Series:
-    """Returns a `--keep` column. JSON values may differ in type by row, so they become text."""
-    if hints.records:
-        return mixed.to_text(cells).alias(cells.name)
-    return next(iter(mixed.by_type(cells).values())) if mixed.is_mixed(cells.dtype) else cells
+    """Returns a `--keep` column. Values that may differ in type by row, as in JSON, become text."""
+    first, *others = mixed.by_type(cells).values() if mixed.is_mixed(cells.dtype) else [cells]
+    return mixed.to_text(cells).alias(cells.name) if hints.records or others else first
 
 
 def _waiting(keep: list[str], encoded: Encoded) -> Waiting:

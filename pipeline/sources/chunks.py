@@ -9,6 +9,7 @@ import polars as pl
 
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.errors import UserError, excerpt, suggestion
+from clickrank.pipeline.sources import mixed
 from clickrank.pipeline.sources.files import RawFile
 from clickrank.pipeline.sources.formats import can_be_cut
 from clickrank.pipeline.sources.hints import NO_HINTS, Hints
@@ -120,6 +121,11 @@ class Partitioned(NamedTuple):
             chunk.frame = chunk.frame.with_columns(
                 pl.lit(constants.get(name), pl.String).alias(name) for name in filled
             )
+        for name in constants.keys() - filled if chunk.hints.records else ():
+            # In JSON each record has or lacks a field by itself, whatever its neighbours hold.
+            of_key = pl.repeat(constants[name], len(chunk.frame), dtype=pl.String, eager=True)
+            cells = mixed.coalesce(chunk.frame[name], of_key)
+            chunk.frame = chunk.frame.with_columns(cells.alias(name))
         chunk.unfound = (filled & optional) - set(constants)
         chunk.absent -= optional
         return chunk

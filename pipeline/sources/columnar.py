@@ -23,7 +23,7 @@ BATCH_BYTES = 8 << 20
 BATCH_ROWS = 32_768
 PEEKED_ROWS = 1000
 MOST_MAP_KEYS = 100
-PLAIN_TYPES = {
+READ_ALIKE_BY_POLARS = {
     *(pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *(pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string(), pa.date32()),
     *(pa.timestamp(unit, zone) for unit in ("ms", "us") for zone in (None, "UTC")),
@@ -204,7 +204,7 @@ def read_together(contents: Sequence[bytes], wanted: Wanted, first_uri: str) -> 
 
 
 def _is_plain(schema: pa.Schema, path: nested.Path) -> bool:
-    return len(path) == 1 and nested.item_type(schema.field(path[0]).type) in PLAIN_TYPES
+    return len(path) == 1 and nested.item_type(schema.field(path[0]).type) in READ_ALIKE_BY_POLARS
 
 
 def _chunk(frame: pl.DataFrame, span: tuple[int, int], absent: set[str]) -> Chunk:

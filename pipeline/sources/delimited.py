@@ -132,12 +132,12 @@ class _Parser(NamedTuple):
         if not buffer or (buffer.isspace() and not buffer.strip(b"\r\n")):
             return empty_frame(list(self.positions))
         used = sorted({str(position) for position in self.positions.values()}) or ["0"]
-        frame = self._parse_plain(buffer, used)
-        frame = self._parse_any(buffer, used, block_bytes) if frame is None else frame
+        frame = self._parse_with_polars(buffer, used)
+        frame = self._parse_with_arrow(buffer, used, block_bytes) if frame is None else frame
         named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
         return pl.DataFrame(named or frame)
 
-    def _parse_plain(self, buffer: bytes, used: list[str]) -> pl.DataFrame | None:
+    def _parse_with_polars(self, buffer: bytes, used: list[str]) -> pl.DataFrame | None:
         """Polars parses text into its own columns in half of Arrow's time, but it is lenient with
         malformed records. So it gets only a large buffer in which every line is a whole record."""
         names = list(map(str, range(len(self.header.names))))
@@ -146,8 +146,9 @@ class _Parser(NamedTuple):
         if buffer[-1] != LINE_FEED or _has_lone_returns(buffer):
             return None
         with suppress(pl.exceptions.PolarsError, OSError):
-            if (_delimiters_a_line(buffer, ord(self.delimiter)) == len(names) - 1).all():
-                return pl.read_csv(
+            delimiters = _delimiters_a_line(buffer, ord(self.delimiter))
+            if (delimiters == len(names) - 1).all():
+                frame = pl.read_csv(
                     buffer,
                     has_header=False,
                     columns=sorted(map(int, used)),
@@ -156,9 +157,11 @@ class _Parser(NamedTuple):
                     schema=dict.fromkeys(names, pl.String),
                     empty_string_is_null=False,
                 )
+                # Polars takes text that begins like a zlib stream, as "x^" does, for compressed.
+                return frame if len(frame) == len(delimiters) else None
         return None
 
-    def _parse_any(self, buffer: bytes, used: list[str], block_bytes: int) -> pl.DataFrame:
+    def _parse_with_arrow(self, buffer: bytes, used: list[str], block_bytes: int) -> pl.DataFrame:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(buffer),
             pyarrow.csv.ReadOptions(

@@ -35,11 +35,14 @@ def to_frame(
     records: Sequence[Mapping[str, Any]], paths: Mapping[str, Sequence[str]]
 ) -> pl.DataFrame:
     """Builds a frame with one column for each entry of `paths`, which maps names to key paths."""
-    return pl.DataFrame([mixed.from_values(n, _cells(records, path)) for n, path in paths.items()])
+    return pl.DataFrame([column(records, name, path) for name, path in paths.items()])
 
 
-def _cells(records: Sequence[Mapping[str, Any]], path: Sequence[str]) -> list[Any]:
-    if len(path) > 1:
-        return [value_at(record, path) for record in records]
-    key = path[0]
-    return [record.get(key) for record in records]
+def column(records: Sequence[Mapping[str, Any]], name: str, path: Sequence[str] = ()) -> pl.Series:
+    """Each record's value at `path`, if given, or at `name`. Some may nest what others do not."""
+    key = ".".join(path) or name
+    if "." not in key:
+        return mixed.from_values(name, [record.get(key) for record in records])
+    steps = path if len(path) > 1 else key.split(".")
+    values = [record[key] if key in record else value_at(record, steps) for record in records]
+    return mixed.from_values(name, values)

@@ -7,7 +7,8 @@ there are added to the schema that Arrow uses for the next buffer.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -18,14 +19,13 @@ import pyarrow.json
 
 from clickrank.pipeline.config.data import FileFormat
 from clickrank.pipeline.sources import dicts, mixed, nested
-from clickrank.pipeline.sources.chunks import Chunk, Piece, Wanted, match_columns
+from clickrank.pipeline.sources.chunks import Chunk, Piece, Wanted
 from clickrank.pipeline.sources.files import RawFile
+from clickrank.pipeline.sources.json_fields import FieldPaths, Paths, may_have_other_form
 from clickrank.pipeline.sources.text import NOT_UTF8, Text, open_text
 
 SAMPLE_LINES = 200
 BLANK_LINE = re.compile(rb"\n\s*\n")
-
-Paths = dict[str, tuple[str, ...]]
 
 
 def first_records(text: Text) -> list[dict[str, Any]]:
@@ -34,29 +34,14 @@ def first_records(text: Text) -> list[dict[str, Any]]:
 
 
 def _first_records(text: Text) -> Iterator[dict[str, Any]]:
-    lines = text.head[text.start :].split(text.newline, SAMPLE_LINES)[:SAMPLE_LINES]
-    return (record for record in map(_parse_line, lines) if isinstance(record, dict))
+    return _records(text.head[text.start :], text.newline, SAMPLE_LINES)
 
 
-def paths_of(records: list[dict[str, Any]]) -> Paths:
-    """Maps the dotted name of each field in the records to its path of keys."""
-    return {".".join(path): path for record in records for path in dicts.paths_in(record)}
-
-
-def _resolve(records: Iterable[dict[str, Any]], names: list[str], uri: str) -> Paths:
-    """Finds the path of keys for each wanted name.
-
-    A field may be absent from the first records and appear later, so an unknown name is not an
-    error. Its path is taken to be the name split at its dots.
-    """
-    known: Paths = {}
-    wanted = set(names)
-    for record in records:
-        known |= paths_of([record])
-        if wanted <= known.keys():
-            return {name: known[name] for name in names}
-    matched = match_columns(Wanted(names, optional=frozenset(names)), list(known), uri)
-    return {n: known[matched[n]] if n in matched else tuple(n.split(".")) for n in names}
+def _records(
+    buffer: bytes, newline: bytes, most_lines: int = sys.maxsize
+) -> Iterator[dict[str, Any]]:
+    lines = buffer.split(newline, most_lines)[:most_lines]
+    yield from (record for record in map(_parse_line, lines) if isinstance(record, dict))
 
 
 def list_columns(file: RawFile, written: FileFormat, names: list[str]) -> set[str]:
@@ -65,7 +50,7 @@ def list_columns(file: RawFile, written: FileFormat, names: list[str]) -> set[st
         records = first_records(text)
     return {
         name
-        for name, path in _resolve(records, names, file.uri).items()
+        for name, path in FieldPaths(names, records, file.uri).paths.items()
         if any(isinstance(dicts.value_at(record, path), list) for record in records)
     }
 
@@ -73,9 +58,11 @@ def list_columns(file: RawFile, written: FileFormat, names: list[str]) -> set[st
 def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
     with open_text(piece.file, written) as text:
         first = first_records(text)
-        parser = _Parser(_resolve(first, wanted.names, piece.file.uri), text.newline)
-        parser.learn(first)
+        fields, parser = FieldPaths(wanted.names, first, piece.file.uri), None
         for buffer, span in text.buffers(piece, text.start, text.line_ends):
+            fields.search(buffer, _records(buffer, text.newline))
+            if parser is None or parser.paths != fields.paths:
+                parser = _Parser(fields.paths, text.newline, first)
             yield parser.chunk(buffer, span)
 
 
@@ -84,19 +71,19 @@ def read_together(texts: Sequence[Text], wanted: Wanted, first_uri: str) -> Chun
 
     It gives None if any line is out of the ordinary.
     """
-    paths = _resolve(first := first_records(texts[0]), wanted.names, first_uri)
-    bodies = []
+    paths, bodies = None, []
     for text in texts:
-        own = _resolve(_first_records(text), wanted.names, first_uri)
-        if not (text.is_whole and text.newline == b"\n" and own == paths):
+        fields = FieldPaths(wanted.names, _first_records(text), first_uri)
+        if text.head.count(b"\n") >= SAMPLE_LINES:
+            fields.search(text.head, _records(text.head, b"\n"))
+        paths = paths or fields.paths
+        if not (text.is_whole and text.newline == b"\n" and fields.paths == paths):
             return None
         body = text.head[text.start :].strip(b"\r\n")
         bodies.append(body and body + b"\n")
     if BLANK_LINE.search(b"\n" + (buffer := b"".join(bodies))):
         return None  # a file's lines would not count its rows
-    parser = _Parser(paths, b"\n")
-    parser.learn(first)
-    chunk = parser.chunk(buffer, (0, len(buffer)))
+    chunk = _Parser(fields.paths, b"\n", first_records(texts[0])).chunk(buffer, (0, len(buffer)))
     chunk.file_rows = [body.count(b"\n") for body in bodies]
     return None if chunk.problems or len(chunk.frame) != sum(chunk.file_rows) else chunk
 
@@ -108,16 +95,17 @@ class _Parser:
     far. That schema covers only the wanted fields, so that other fields cannot force the slow path.
     """
 
-    def __init__(self, paths: Paths, newline: bytes) -> None:
-        self._paths, self._newline = paths, newline
+    def __init__(self, paths: Paths, newline: bytes, first: list[dict[str, Any]]) -> None:
+        self.paths, self._newline = paths, newline
         self._schema = pa.schema([])
         self._wanted_keys: dict[str, Any] = {}
         for path in paths.values():
             keys = self._wanted_keys
             for key in path:
                 keys = keys.setdefault(key, {})
+        self._learn(first)
 
-    def learn(self, records: list[dict[str, Any]]) -> None:
+    def _learn(self, records: list[dict[str, Any]]) -> None:
         """Widens the schema to fit these records too, if one schema can."""
         with suppress(pa.ArrowException, OverflowError, UnicodeError, RecursionError):
             wanted = _pruned([{}, *records], self._wanted_keys)
@@ -139,12 +127,12 @@ class _Parser:
         if frame is None or (len(frame) != count and len(frame) != len(lines())):
             parsed = [_parse_line(line) for _, line in lines()]
             records = [record if isinstance(record, dict) else {} for record in parsed]
-            frame = dicts.to_frame(records, self._paths)
+            frame = dicts.to_frame(records, self.paths)
             problems = {row: reason for row, reason in enumerate(parsed) if isinstance(reason, str)}
-            self.learn(records)
+            self._learn(records)
         absent = {
             name
-            for name, path in self._paths.items()
+            for name, path in self.paths.items()
             if frame[name].null_count() == len(frame) and f'"{path[-1]}"'.encode() not in buffer
         }
         return Chunk(frame, span, count, source, problems, absent, dicts.HINTS)
@@ -152,7 +140,7 @@ class _Parser:
     def _parse_regular(self, buffer: bytes) -> pl.DataFrame | None:
         """Parses a buffer with Arrow, or returns None if it must be parsed line by line.
 
-        That is needed for a NaN, a field whose type has changed, or a malformed line.
+        That is needed for a NaN, a field whose type or nesting has changed, or a malformed line.
         """
         if not self._schema.names:
             return None
@@ -165,7 +153,10 @@ class _Parser:
             table.validate()
         except pa.ArrowException:
             return None
-        frame = nested.select(table, self._paths)
+        frame = nested.select(table, self.paths)
+        with_gaps = (self.paths[column.name] for column in frame if column.has_nulls())
+        if any(may_have_other_form(buffer, path) for path in with_gaps):
+            return None
         return frame if all(map(_is_faithful, frame)) else None
 
 

@@ -184,9 +184,10 @@ def to_values(cells: pl.Series) -> list[Any]:
 
 
 def to_text(cells: pl.Series) -> pl.Series:
-    """Formats cells for people to read, with lists and objects as JSON.
+    """Formats cells as text, with lists and objects as JSON.
 
-    The encoder uses this only for its messages, since it must never parse a typed value as text.
+    `predict --keep` writes this text, so it must lose nothing, and a cell's text must not depend on
+    the other cells. The encoder must never parse it in place of the typed value.
     """
     if cells.dtype.is_float():
         return cells.cast(pl.String).str.strip_suffix(".0")
@@ -195,8 +196,21 @@ def to_text(cells: pl.Series) -> pl.Series:
     if is_mixed(cells.dtype):
         typed = (c.bin.encode("hex") if kind == "uuid" else c for kind, c in by_type(cells).items())
         return pl.select(pl.coalesce(list(map(to_text, typed)))).to_series()
-    values = (None if v is None else json.dumps(v, default=str) for v in to_values(cells))
+    values = (None if v is None else _as_json(v) for v in cells.to_list())
     return pl.Series(cells.name, list(values), pl.String)
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if isinstance(value, dict):
+        written = value.get(PREFIX + "decimal") or value.get(PREFIX + "object")
+        if written:
+            return written
+    value = _unwrapped(value)
+    # One fraction anywhere in a column turns its integers into floats.
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOATS
+    return json.dumps(int(value) if is_whole else value, default=str)
 
 
 def _unwrapped(value: Any) -> Any:

@@ -74,28 +74,19 @@ def read_pack(files: Sequence[RawFile], written: FileFormat, wanted: Wanted) -> 
     a row to its line, so the caller must read the files one by one to report a bad row.
     """
     needed, kinds = Partitioned.of(files[0], wanted), {kind_of(file, written) for file in files}
-    if kinds == {"csv"}:  # halving the pack finds an odd file sooner than reading each one would
+    if kinds == {"csv"}:
+        # On None the caller halves the pack, which finds an odd file sooner than reading each one.
         found = delimited.read_together(
             _texts(files, written), written, needed.wanted, files[0].uri
         )
         return found and needed.filled(found)
     found = None
     if kinds == {"jsonl"}:
-        found = _read_json_lines(files, written, needed)
+        found = json_lines.read_together(_texts(files, written), needed.wanted, files[0].uri)
     elif kinds == {"parquet"} and not any(file.in_table for file in files):
         contents = _for_each(lambda file: storage.read(file.uri).to_pybytes(), files)
         found = columnar.read_together(contents, needed.wanted, files[0].uri)
     return needed.filled(found) if found else _read_apart(files, written, wanted)
-
-
-def _read_json_lines(
-    files: Sequence[RawFile], written: FileFormat, needed: Partitioned
-) -> Chunk | None:
-    """A folder's key stands in only for the files that lack such a field, so all or none must."""
-    found = json_lines.read_together(_texts(files, written), needed.wanted, files[0].uri)
-    if found and any(found.frame[n].has_nulls() for n in set(needed.constants) - found.absent):
-        return None
-    return found
 
 
 def _read_apart(files: Sequence[RawFile], written: FileFormat, wanted: Wanted) -> Chunk | None:

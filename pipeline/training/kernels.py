@@ -42,7 +42,8 @@ def fuse(network: Network, sharded_tables: Any, layout: Layout, config: Config) 
     # Numba is slow to import, so a run with stock kernels goes without.
     from clickrank.models.cpu import attention, hidden, linear, tables, unpack
 
-    if not config.train.rowwise:  # the table kernels keep a sum for each weight
+    # The table kernels keep Adagrad's sum for each weight, and row-wise Adagrad has one for a row.
+    if not config.train.rowwise:
         torchrec_internals.replace_lookups(sharded_tables, tables.FusedTables)
         torchrec_internals.skip_exchange(sharded_tables)
     unpack.fuse_unpack(network, layout, spec_of(config.model.name))
