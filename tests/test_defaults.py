@@ -77,6 +77,16 @@ def test_ids_that_validation_shows_to_come_and_go_are_trained_as_unseen(by, shar
     assert tables["user"].stand_in_rate == 0
 
 
+def test_a_user_who_has_a_history_is_not_trained_as_unseen(tmp_path):
+    draw, rows = np.random.default_rng(0), 24_000
+    columns = {"article": np.arange(rows) // 100, "user": np.arange(rows) // 50}
+    columns |= {"y": draw.integers(2, size=rows), "at": 1_700_000_000 + np.arange(rows)}
+    timed = {"data__split__by": "time", "data__time": "at"}
+    config = bare(tmp_path, columns, features__histories=[{"of": "article", "by": "user"}], **timed)
+    tables = job_of(config).fitted.tables
+    assert tables["article"].stand_in_rate > 0.8 > 0.02 > tables["user"].stand_in_rate
+
+
 def test_validation_keeps_the_mean_of_the_weights_and_training_goes_on_without_it(log, tmp_path):
     real, seen = ShardedModel.step, []
 

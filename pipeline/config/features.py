@@ -271,6 +271,11 @@ class FeatureSettings(Settings):
         """A key may be named by its column, or by a sparse feature that reads that column."""
         return next((feature.source for feature in self.sparse if feature.name == name), name)
 
+    def tables_of(self, key: list[str]) -> list[str]:
+        """The tables of the sparse features whose ids are a counter's or a history's key."""
+        sources = list(map(self.source_of, key))
+        return [f.table or f.name for f in self.sparse if [f.source] == sources]
+
     @property
     def counted(self) -> list[DenseFeature]:
         """The numbers that the counters give. Counters with the same name share their age."""

@@ -70,12 +70,7 @@ def fit_fields(features: FeatureSettings, train: Split, cluster: Cluster) -> Fie
         vectors=[fit_vector(feature, train) for feature in features.vectors],
         counted={name: c.stem for c in features.counters for name in c.outputs},
         histories=features.histories,
-        ages={
-            feature.table or feature.name: counter.age
-            for counter in features.counters
-            for feature in features.sparse
-            if [feature.source] == list(map(features.source_of, counter.by))
-        },
+        ages={table: c.age for c in features.counters for table in features.tables_of(c.by)},
     )
 
 

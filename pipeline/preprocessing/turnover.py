@@ -39,7 +39,13 @@ def in_held_out(fields: Fields, counts: Counts, valid: Split) -> dict[str, float
     """For any table: the share of the validation rows' ids that training lacks, beyond chance.
 
     By chance, about as many are unseen as occur just once in training (Good, 1953).
+
+    The key of a history is left out. A history identifies its user, so a model that was denied the
+    id would learn each user's history by heart, and would then misjudge new users by theirs.
     """
+    with_history = {
+        table for h in fields.histories for table in fields.features.tables_of(h.by or [])
+    }
     sample = valid.sample(HELD_OUT_SAMPLE_ROWS, fields.id_columns)
     held: dict[str, list[np.ndarray]] = {field.table: [] for field in fields.tallied}
     for field, bags in zip(fields.tallied, fields.bags(sample), strict=True):
@@ -47,7 +53,7 @@ def in_held_out(fields: Fields, counts: Counts, valid: Split) -> dict[str, float
     shares = {}
     for table, pieces in held.items():
         hashes, (count, ids) = np.sort(np.concatenate(pieces)), counts.spectrum(table)
-        if len(hashes) and len(count):
+        if len(hashes) and len(count) and table not in with_history:
             known = sum(_found(hashes, counted.hashes) for counted in counts.ranges(table))
             shares[table] = 1 - known / len(hashes) - ids[count == 1].sum() / (count @ ids)
     return {name: min(float(new), MOST_NEW) for name, new in shares.items() if new >= LEAST_NEW}
