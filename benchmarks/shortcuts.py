@@ -19,14 +19,12 @@ ROUNDS = 3
 INTERNALS = "clickrank.pipeline.training.torchrec_internals"
 TABLES, UNPACK, ONEDNN = "table kernels", "fused unpacking", "oneDNN products"
 BYPASS, THREADS, STOCK = "one-rank bypass", "thread pool", "`train.kernels=stock`"
-HIDDEN, ATTENTION, POLARS = "fused hidden layers", "fused attention", "Polars' CSV parser"
-PACKS = "Polars' Parquet reader"
+HIDDEN, ATTENTION, PACKS = "fused hidden layers", "fused attention", "Polars' Parquet reader"
 SWITCHES = {
     TABLES: {f"{INTERNALS}.replace_lookups": lambda *_: None},
     UNPACK: {"clickrank.models.cpu.unpack.fuse_unpack": lambda *_: None},
     HIDDEN: {"clickrank.models.cpu.hidden.fuse_hidden_layers": lambda *_: None},
     ATTENTION: {"clickrank.models.cpu.attention.fuse_attention": lambda *_: None},
-    POLARS: {"clickrank.pipeline.sources.delimited.FEWEST_PLAIN_BYTES": float("inf")},
     PACKS: {"clickrank.pipeline.sources.columnar.read_together": lambda *_: None},
     ONEDNN: {"clickrank.models.cpu.linear.use_onednn": lambda *_: None},
     BYPASS: {
@@ -54,7 +52,7 @@ def _cases():
     feed = [fresh_config(feed_recipe(), workload.WORK / "cookbook"), "train.precision=fp32"]
     return {
         "LR, Census": ([census, "model.name=lr"], [TABLES, BYPASS, STOCK]),
-        "FM": ([synthetic, "model.name=fm"], [TABLES, UNPACK, BYPASS, THREADS, POLARS, STOCK]),
+        "FM": ([synthetic, "model.name=fm"], [TABLES, UNPACK, BYPASS, THREADS, STOCK]),
         "DeepFM": (deepfm, [UNPACK, HIDDEN, STOCK, *[ONEDNN] * onednn_gains()]),
         "DCN-v2, KuaiRand": (feed, [HIDDEN, ATTENTION, STOCK]),
         "LR, 10,000 files": ([small, "model.name=lr"], [PACKS]),

@@ -23,7 +23,7 @@ from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.job import preprocess
 from clickrank.pipeline.preprocessing import counts
 from clickrank.pipeline.preprocessing.scan import Scan
-from clickrank.pipeline.sources import delimited, find_files, records, text
+from clickrank.pipeline.sources import find_files, records, text
 from tests.support.data import job_of
 from tests.support.logs import small
 
@@ -154,23 +154,6 @@ def test_a_compressed_file_with_no_ending_is_not_cut(tmp_path):
     cells = [f"{row:x}" for row in range(500)]
     (tmp_path / "a").write_bytes(gzip.compress("\n1,".join(["y,x", *cells]).encode()))
     assert scan(tmp_path / "a", 100) == (cells, [])
-
-
-LINES = st.lists(st.text("a1 \r\ufeffé#\\\0x^", max_size=3), min_size=1, max_size=4).map(",".join)
-WHOLE = st.tuples(st.sampled_from("01"), *[st.text("a1 \t\ufeffé#\\\0x^", max_size=3)] * 2)
-
-
-@settings(max_examples=200)
-@given(
-    st.lists(st.one_of(*[WHOLE.map(",".join)] * 9, LINES), min_size=1, max_size=4),
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from([b"", b"1,\xff,a\n", b"1,a,\xff\n"]),
-)
-def test_both_csv_parsers_give_the_same_cells_and_faults(tmp_path, lines, newline, broken):
-    (path := tmp_path / "a.csv").write_bytes(newline.join(["y,z,x", *lines, ""]).encode() + broken)
-    with patch.object(delimited, "FEWEST_PLAIN_BYTES", 0):
-        by_polars = scan(path, 1000, 9)
-    assert by_polars == scan(path, 1000, 9)
 
 
 def test_counting_moves_to_ray_if_its_first_task_shows_that_the_counts_are_large(log, tmp_path):

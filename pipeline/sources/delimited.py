@@ -7,7 +7,6 @@ records that are to blame.
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,11 +20,10 @@ from clickrank.pipeline.errors import UserError
 from clickrank.pipeline.sources.chunks import Chunk, Piece, Wanted, empty_frame, match_columns
 from clickrank.pipeline.sources.header import Header, find_header, one_byte, refuse_unless_delimited
 from clickrank.pipeline.sources.hints import Hints
-from clickrank.pipeline.sources.records import LINE_FEED, scan
+from clickrank.pipeline.sources.records import scan
 from clickrank.pipeline.sources.text import NOT_UTF8, Text, open_text
 
 ARROW_BLOCK_BYTES = 1 << 20
-FEWEST_PLAIN_BYTES = 256 << 10
 
 
 def read(piece: Piece, written: FileFormat, wanted: Wanted) -> Iterator[Chunk]:
@@ -132,36 +130,6 @@ class _Parser(NamedTuple):
         if not buffer or (buffer.isspace() and not buffer.strip(b"\r\n")):
             return empty_frame(list(self.positions))
         used = sorted({str(position) for position in self.positions.values()}) or ["0"]
-        frame = self._parse_with_polars(buffer, used)
-        frame = self._parse_with_arrow(buffer, used, block_bytes) if frame is None else frame
-        named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
-        return pl.DataFrame(named or frame)
-
-    def _parse_with_polars(self, buffer: bytes, used: list[str]) -> pl.DataFrame | None:
-        """Polars parses text into its own columns in half of Arrow's time, but it is lenient with
-        malformed records. So it gets only a large buffer in which every line is a whole record."""
-        names = list(map(str, range(len(self.header.names))))
-        if len(buffer) < FEWEST_PLAIN_BYTES or len(names) < 2 or self.has_quotes(buffer):
-            return None
-        if buffer[-1] != LINE_FEED or _has_lone_returns(buffer):
-            return None
-        with suppress(pl.exceptions.PolarsError, OSError):
-            delimiters = _delimiters_a_line(buffer, ord(self.delimiter))
-            if (delimiters == len(names) - 1).all():
-                frame = pl.read_csv(
-                    buffer,
-                    has_header=False,
-                    columns=sorted(map(int, used)),
-                    separator=self.delimiter,
-                    quote_char=None,
-                    schema=dict.fromkeys(names, pl.String),
-                    empty_string_is_null=False,
-                )
-                # Polars takes text that begins like a zlib stream, as "x^" does, for compressed.
-                return frame if len(frame) == len(delimiters) else None
-        return None
-
-    def _parse_with_arrow(self, buffer: bytes, used: list[str], block_bytes: int) -> pl.DataFrame:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(buffer),
             pyarrow.csv.ReadOptions(
@@ -182,7 +150,8 @@ class _Parser(NamedTuple):
         if self.delimiter != self.header.separator and self.has_quotes(buffer):
             restored = pl.all().str.replace_all(self.delimiter, self.header.separator, literal=True)
             frame = frame.select(restored)
-        return frame
+        named = [frame[str(position)].alias(name) for name, position in self.positions.items()]
+        return pl.DataFrame(named or frame)
 
 
 class _Records:
@@ -262,17 +231,6 @@ class _Records:
         spans, lines = self._places
         text = self._buffer[slice(*spans[row, :2])].decode(errors="replace")
         return int(lines[row]), text.replace(self._parser.delimiter, self._parser.header.separator)
-
-
-def _delimiters_a_line(buffer: bytes, delimiter: int) -> np.ndarray:
-    """Counts them as bits, 64 to a word, which is several times as fast as adding up bytes."""
-    data = np.frombuffer(buffer, np.uint8)
-    bits = np.packbits(data == delimiter, bitorder="little")
-    words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
-    word, bit = np.divmod(np.flatnonzero(data == LINE_FEED).view(np.uint64), 64)
-    through_the_word = np.cumsum(np.bitwise_count(words), dtype=np.int64)[word]
-    before_each_line_end = through_the_word - np.bitwise_count(words[word] >> bit)
-    return np.diff(before_each_line_end, prepend=0)
 
 
 def _has_lone_returns(buffer: bytes) -> bool:
