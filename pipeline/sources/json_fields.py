@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from clickrank.pipeline.sources import dicts
-from clickrank.pipeline.sources.chunks import match_column, normalized_name
+from clickrank.pipeline.sources.chunks import Wanted, match_columns, normalized_name
 
 Paths = dict[str, tuple[str, ...]]
 Records = Iterable[dict[str, Any]]
@@ -26,7 +26,7 @@ class FieldPaths:
     def __init__(self, names: list[str], first: Records, uri: str) -> None:
         self.paths: Paths = {name: tuple(name.split(".")) for name in names}
         self._unseen, self._uri = set(names), uri
-        self._find(set(names), first)
+        self._adopt(set(names), _paths_until(set(names), first))
 
     def search(self, buffer: bytes, records: Records) -> None:
         """Looks for the unseen names in a later buffer, whose keys may differ from them in case.
@@ -35,19 +35,28 @@ class FieldPaths:
         """
         lowered = buffer.lower() if self._unseen else b""
         if likely := {name for name in self._unseen if _may_have_key(lowered, name)}:
-            self._find(likely, records)
+            # A whole buffer may have more keys than the limit on columns, so only these are kept.
+            alike, known = set(map(normalized_name, likely)), _paths_until(likely, records)
+            self._adopt(
+                likely, {n: path for n, path in known.items() if normalized_name(n) in alike}
+            )
 
-    def _find(self, names: set[str], records: Records) -> None:
-        known: Paths = {}
-        for record in records:
-            known |= paths_of([record])
-            if names <= known.keys():
-                break
-        for name in sorted(names):
-            key = name if name in known else match_column(name, list(known), self._uri)
-            if key is not None:
-                self.paths = self.paths | {name: known[key]}
-                self._unseen.remove(name)
+    def _adopt(self, names: set[str], known: Paths) -> None:
+        matched = {name: name for name in names}
+        if not names <= known.keys():
+            matched = match_columns(Wanted(sorted(names), frozenset(names)), list(known), self._uri)
+        self.paths = self.paths | {name: known[key] for name, key in matched.items()}
+        self._unseen -= matched.keys()
+
+
+def _paths_until(names: set[str], records: Records) -> Paths:
+    """The paths of the records' fields. It reads no further once it has seen all of `names`."""
+    known: Paths = {}
+    for record in records:
+        known |= paths_of([record])
+        if names <= known.keys():
+            break
+    return known
 
 
 def _may_have_key(lowered: bytes, name: str) -> bool:
