@@ -16,8 +16,12 @@ from benchmarks.environments import ROOT, python_of
 
 CLICKRANK = [sys.executable, "-m", "clickrank"]
 DOC = ROOT / "docs/benchmarks.md"
-USUAL = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-"""An installed package has its bytecode, so no timed command should compile its source."""
+ALWAYS_SET = {
+    # An installed package has its bytecode, so no timed command should compile its source.
+    "PYTHONDONTWRITEBYTECODE": "",
+    # Every store here is on loopback, so no command has a reason to ask a cloud for credentials.
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 @dataclass
@@ -37,11 +41,10 @@ class Measurement:
 
 
 def run(*command, env=None):
+    env = os.environ | ALWAYS_SET | (env or {})
     with tempfile.TemporaryFile("w+") as log:
         began, started, peak, largest = time.time(), time.perf_counter(), 0, 0
-        process = psutil.Popen(
-            list(map(str, command)), stdout=log, stderr=log, cwd=ROOT, env=USUAL | (env or {})
-        )
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, cwd=ROOT, env=env)
         while True:
             with suppress(psutil.TimeoutExpired):
                 status = process.wait(0.5)
