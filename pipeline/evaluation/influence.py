@@ -5,6 +5,7 @@ so the noise that both share cancels out. For AUC this is DeLong's method.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,18 @@ from clickrank.pipeline.evaluation.totals import BinaryTotals, NumberTotals, Sco
 Influence = Callable[[ScoredRows], np.ndarray]
 
 
-def influence(totals: Totals, name: str) -> Influence:
-    """The metric must be defined here. For predicted over observed, it is the distance from 1."""
-    return _binary(totals, name) if isinstance(totals, BinaryTotals) else _number(totals, name)
+def influence(totals: Totals, found: dict[str, Any], name: str) -> Influence:
+    """`found` is `totals.metrics()`, in which the named metric must be defined.
+
+    For predicted over observed, the pull is on its distance from 1.
+    """
+    if isinstance(totals, BinaryTotals):
+        return _binary(totals, found, name)
+    return _number(totals, found, name)
 
 
-def _binary(totals: BinaryTotals, name: str) -> Influence:
-    found, logged, served = totals.metrics(), totals.as_logged, totals.served
+def _binary(totals: BinaryTotals, found: dict[str, Any], name: str) -> Influence:
+    logged, served = totals.as_logged, totals.served
     value, weight = found[name], logged.weight
     if name in ("auc", "pr_auc"):
         # An aggregated row is partly a click, so it takes a mixture of the two pulls at its score.
@@ -64,8 +70,7 @@ def _pr_auc(histogram: ScoreHistogram, mean_precision: float) -> tuple[np.ndarra
     return -np.cumsum(share * precision) / histogram.clicks, clicked / histogram.clicks
 
 
-def _number(totals: NumberTotals, name: str) -> Influence:
-    found = totals.metrics()
+def _number(totals: NumberTotals, found: dict[str, Any], name: str) -> Influence:
     value, mean, squared = found[name], found["mean"], max(found["rmse"] ** 2, 1e-300)
 
     def pulls(rows: ScoredRows) -> np.ndarray:

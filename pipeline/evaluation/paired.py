@@ -121,7 +121,10 @@ def _by_row(
     figures = {key: [total.metrics() for total in pair] for key, pair in sorted(totals.items())}
     pulls = {
         key: {
-            metric: [influence(total, metric.name) for total in totals[key]]
+            metric: [
+                influence(total, found, metric.name)
+                for total, found in zip(totals[key], figures[key], strict=True)
+            ]
             for metric in metrics
             if all(found[metric.name] is not None for found in figures[key])
         }
