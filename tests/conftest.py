@@ -1,9 +1,11 @@
+import gc
 import os
 import secrets
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from clickrank.jobs.cli import OBJECTS_BETWEEN_COLLECTIONS
 from tests.support import services
 from tests.support.logs import SHARED, write_log
 from tests.support.ranks import RankPool
@@ -13,6 +15,12 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo"
 )
 os.environ.pop("RAY_ADDRESS", None)
+# Until a store is started its address is a closed port, so that no mistake can reach a real one.
+os.environ.update(
+    dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"], "http://127.0.0.1:1")
+)
+os.environ.pop("AWS_ENDPOINT_URL_S3", None)
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # as the command line does, for the same reason
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores, and OpenMP's threads would mostly wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

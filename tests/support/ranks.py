@@ -8,16 +8,24 @@ import traceback
 from clickrank.pipeline.errors import Failure
 from clickrank.pipeline.job import for_evaluation, for_training
 
+# Importing TorchRec takes seconds, so one process does it, and every rank is a fork of that one.
+# The training package comes first because it sets variables that torch reads when it is imported.
+multiprocessing.set_forkserver_preload(["clickrank.pipeline.training", "torchrec"])
+STORE_VARIABLES = ("AWS_", "STORAGE_EMULATOR_HOST")
+
 
 def _serve(rank, count, meeting, pipe):
-    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch
     import torch.distributed as dist
 
     from clickrank.pipeline.training.ranks import joined
     from clickrank.pipeline.training.worker import run
 
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=count)
-    while job := pipe.recv():
+    while True:
+        job, variables = pipe.recv()
+        os.environ.update(variables)
         try:
             with joined(job.config.train) as ranks:
                 pipe.send(run(job, ranks))
@@ -29,7 +37,7 @@ def _serve(rank, count, meeting, pipe):
 
 class RankPool:
     def __init__(self, count):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(count):
@@ -46,8 +54,10 @@ class RankPool:
         return self._run(for_evaluation(config))
 
     def _run(self, job):
+        # A store may have been started since the ranks were, so they are told where it is.
+        variables = {k: v for k, v in os.environ.items() if k.startswith(STORE_VARIABLES)}
         for pipe in self._pipes:
-            pipe.send(job)
+            pipe.send((job, variables))
         results = [p.recv() if p.poll(180) else TimeoutError("a rank hangs") for p in self._pipes]
         for result in results:
             if isinstance(result, Exception):
