@@ -74,7 +74,7 @@ def ranks():
     pools = {}
 
     def pool(count):
-        if count not in pools:
+        if count not in pools or pools[count].closed:
             pools[count] = RankPool(count)
         return pools[count]
 

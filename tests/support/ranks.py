@@ -39,7 +39,7 @@ class RankPool:
     def __init__(self, count):
         context = multiprocessing.get_context("forkserver")
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes, self._processes = [], []
+        self._pipes, self._processes, self.closed = [], [], False
         for rank in range(count):
             ours, theirs = context.Pipe()
             arguments = (rank, count, f"{self._folder.name}/ranks", theirs)
@@ -58,13 +58,18 @@ class RankPool:
         variables = {k: v for k, v in os.environ.items() if k.startswith(STORE_VARIABLES)}
         for pipe in self._pipes:
             pipe.send((job, variables))
-        results = [p.recv() if p.poll(180) else TimeoutError("a rank hangs") for p in self._pipes]
+        try:
+            results = [pipe.recv() for pipe in self._pipes]
+        except BaseException:  # such as the test's timeout
+            self.close()  # or else the next job would be given this one's late answer
+            raise
         for result in results:
             if isinstance(result, Exception):
                 raise result
         return results[0]
 
     def close(self):
+        self.closed = True
         for process in self._processes:
             process.kill()
             process.join()
